@@ -1,0 +1,1 @@
+"""Reads the configuration, wires a node, and offers its operations."""

@@ -1,0 +1,1 @@
+"""The road that every call takes, as an endpoint."""

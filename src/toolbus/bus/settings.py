@@ -1,0 +1,27 @@
+"""The keys of the configuration that shape the road."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """An equivalent tool."""
+
+    tool: str
+    rename: dict[str, str | None] = field(default_factory=dict)
+    """Its name for each argument that differs. `null` drops the argument."""
+    add: dict[str, Any] = field(default_factory=dict)
+    """Arguments that only it needs."""
+
+
+@dataclass(frozen=True)
+class RoadSettings:
+    aliases: dict[str, str] = field(default_factory=dict)
+    """Other names for ids."""
+    fallbacks: dict[str, tuple[str | Fallback, ...]] = field(default_factory=dict)
+    """For each tool, those to try in its place."""
+    middleware: tuple[str, ...] = ()
+    """`file.py:name` or `module:name` of your own stages, which run after the checks and before the call."""
+    page_size: int = 10_000
+    """Items in one page of a list. It is large because many clients read only the first page."""

@@ -1,0 +1,1 @@
+"""What the servers offer: one index, its names, versions and search."""

@@ -1,0 +1,1 @@
+"""Reaching upstream servers: transports, eras, the pool and supervision."""

@@ -1,0 +1,103 @@
+"""How each upstream server is reached and looked after."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from toolbus.connections.login_settings import LoginSettings
+from toolbus.protocol.revisions import REVISIONS, Revision
+from toolbus.protocol.units import Duration, Size
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What we know of a tool. It wins over what the tool says of itself."""
+
+    read_only: bool | None = None
+    idempotent: bool | None = None
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    """One server. It has exactly one of `command`, `url`, `replicas`, `python` and `builtin`."""
+
+    command: str | None = None
+    """A program that speaks MCP on stdio."""
+    args: tuple[str, ...] = ()
+    env: dict[str, str] = field(default_factory=dict, repr=False)
+    """The child's variables. Of ours it gets only path, home, locale, proxy and certificate settings."""
+    cwd: str | None = None
+    url: str | None = None
+    replicas: tuple[str, ...] = ()
+    """The addresses of several copies of one server."""
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    transport: Literal["auto", "http", "sse"] = "auto"
+    login: LoginSettings | None = None
+    """OAuth with this server."""
+    peer: bool = False
+    """The address is another bus: import what it exports, and tell it who is calling."""
+    python: str | None = None
+    """`file.py:name` or `module:name` of a toolbus, SDK or FastMCP server, to run in this process."""
+    builtin: Literal["device", "knowledge"] | None = None
+    options: Any = None
+    """The built-in server's own settings, which are written beside `builtin`."""
+
+    prefix: bool = True
+    """Whether names are served as `server__name`."""
+    tags: tuple[str, ...] = ()
+    include: tuple[str, ...] = ("*",)
+    """Patterns for the tools to serve."""
+    exclude: tuple[str, ...] = ()
+    hints: dict[str, Hints] = field(default_factory=dict)
+    """By tool name or pattern."""
+    scope: Literal["shared", "caller", "session"] = "shared"
+    """Who gets a copy of their own."""
+    roots: tuple[str, ...] = ()
+    """Folders or URIs to offer the server as roots."""
+    protocol_versions: tuple[Revision, ...] = REVISIONS
+
+    start_timeout: Duration = 30
+    call_timeout: Duration = 60
+    """How long a call may go without an answer or progress."""
+    max_call_time: Duration = 3600
+    """The ceiling that progress cannot lift."""
+    heartbeat: Duration = 30
+    idle: Duration | None = None
+    """Stop the child after this long unused, although it has served calls and may hold state."""
+    keep_alive: bool = False
+    """Start with the bus, and never stop for being idle."""
+    concurrency: int = 1000
+    """Calls in flight at once."""
+    queue: int = 10_000
+    """Calls that may wait for a turn. More are refused."""
+    memory: Size | None = None
+    """Stop the child when it and its own children use more than this."""
+    cpu: float | None = None
+    """Stop the child when it uses more than this many cores for three heartbeats in a row."""
+    problem: str | None = None
+    """Why it cannot start, such as a variable that is not set. Whoever reads the file fills this in."""
+
+    def __post_init__(self) -> None:
+        ways = [way for way in ("command", "url", "replicas", "python", "builtin") if getattr(self, way)]
+        if len(ways) != 1:
+            found = " and ".join(ways) or "none"
+            raise ValueError(
+                f"a server needs exactly one of command, url, replicas, python and builtin; it has {found}"
+            )
+        if self.concurrency < 1 or self.queue < 0:
+            raise ValueError("concurrency must be at least 1, and queue at least 0")
+        if min(self.start_timeout, self.call_timeout, self.max_call_time, self.heartbeat) <= 0:
+            raise ValueError("timeouts and the heartbeat must be longer than 0")
+
+
+@dataclass(frozen=True)
+class PoolSettings:
+    """Limits on the connections that can safely be closed."""
+
+    max_open: int = 20
+    max_idle: int = 5
+    """How many are left after a sweep."""
+    sweep: Duration = 60
+    starting: int = 8
+    """Servers that may be starting at once."""
+    max_copies: int = 200
+    """Of one server whose scope is `caller` or `session`."""

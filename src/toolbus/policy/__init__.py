@@ -1,0 +1,1 @@
+"""Identity, grants, approvals, limits and audit."""

@@ -1,0 +1,122 @@
+"""The one shape. Whatever answers MCP requests is an `Endpoint`: a kit server, a connection, the bus, an agent.
+
+Endpoints speak the 2026-07-28 revision less its envelope, which the adapters at the edges turn into a `Context`
+and back. A result is always complete: to put a question to the caller, an endpoint awaits `ctx.ask`.
+Params and results may be shared, so whoever changes one changes a copy.
+"""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from toolbus.protocol.errors import METHOD_NOT_FOUND, MISSING_CAPABILITY, McpError
+from toolbus.protocol.revisions import LOG, LOG_LEVELS, PROGRESS, QUESTIONS
+from toolbus.protocol.wire import Json
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """Who a request is from."""
+
+    name: str
+    roles: tuple[str, ...] = ()
+    only: frozenset[str] | None = None  # If set, the ids that it may use, within what its roles allow.
+    via: tuple[str, ...] = ()  # The agents and buses that act for it, outermost first.
+    claims: Mapping[str, Any] = field(default_factory=dict, compare=False)
+
+
+OWNER = Caller("owner", ("owner",))
+
+
+@dataclass(slots=True)
+class Request:
+    method: str
+    params: Json
+    id: Any = None
+    target: Any = None  # On the bus, from `resolve` onwards: the catalog's `Entry` for what is being used.
+
+
+@dataclass(eq=False)
+class Session:
+    """A legacy client's conversation. Whoever keeps state for it adds a clean-up to `on_end`."""
+
+    id: str
+    on_end: list[Callable[[], object]] = field(default_factory=list)
+
+
+class Channel:
+    """The way back to the caller during one request. This one leads nowhere."""
+
+    __slots__ = ()
+
+    def notify(self, method: str, params: Json) -> None:
+        """Send a notification, without waiting."""
+
+    async def ask(self, questions: dict[str, Json]) -> dict[str, Json]:
+        """Put each `{"method", "params"}` to the caller, and return its results under the same keys."""
+        raise McpError(METHOD_NOT_FOUND, "This caller cannot be asked questions.")
+
+
+_NOWHERE = Channel()
+
+
+@dataclass(slots=True)
+class Context:
+    """Everything about a request that is not its method and params."""
+
+    caller: Caller = OWNER
+    channel: Channel = _NOWHERE
+    capabilities: Json = field(default_factory=dict)
+    client: Json | None = None  # The client's own word for its name and version.
+    progress_token: Any = None
+    log_level: str | None = None  # None: the caller wants no log messages.
+    trace: str | None = None  # A W3C traceparent.
+    session: Session | None = None
+    headers: Mapping[bytes, bytes] | None = None  # Of a modern HTTP request, whose Mcp-Param-* must be checked.
+    deadline: float | None = None  # On the clock of `time.monotonic`.
+
+    def progress(self, params: Json) -> None:
+        if self.progress_token is not None:
+            self.channel.notify(PROGRESS, {**params, "progressToken": self.progress_token})
+
+    def log(self, params: Json) -> None:
+        if self.log_level and params.get("level") in LOG_LEVELS[LOG_LEVELS.index(self.log_level) :]:
+            self.channel.notify(LOG, params)
+
+    async def ask(self, questions: dict[str, Json]) -> dict[str, Json]:
+        """Ask the caller, in whichever way its era has, and wait. The call stays where it is meanwhile."""
+        for question in questions.values():
+            self._require(question)
+        return await self.channel.ask(questions)
+
+    def _require(self, question: Json) -> None:
+        if (name := QUESTIONS.get(question.get("method", ""))) is None:
+            raise McpError(METHOD_NOT_FOUND, f"{question.get('method')!r} is not a question that a server may ask.")
+        params, declared = question.get("params") or {}, self.capabilities.get(name)
+        feature = "url" if params.get("mode") == "url" else "tools" if params.get("tools") else None
+        if not isinstance(declared, dict) or (feature and feature not in declared):
+            needed: Json = {name: {feature: {}} if feature else {}}
+            message = f"This needs a client that supports {name}{f' with {feature}' if feature else ''}."
+            raise McpError(MISSING_CAPABILITY, message, {"requiredCapabilities": needed})
+
+
+class Endpoint(Protocol):
+    def handle(self, request: Request, ctx: Context, /) -> Awaitable[Json]:
+        """Return the result, or raise `McpError`. Cancelling the task cancels the request."""
+        ...
+
+
+Handler = Callable[[Request, Context], Awaitable[Json]]
+# The extension point: `async def stage(request, ctx, onward): return await onward(request, ctx)`.
+Middleware = Callable[[Request, Context, Handler], Awaitable[Json]]
+
+
+def chain(stages: Iterable[Middleware | None], last: Handler) -> Handler:
+    """Compose stages around a handler, the first outermost. `None` is a stage with nothing to do."""
+    for stage in reversed([stage for stage in stages if stage]):
+        last = _bind(stage, last)
+    return last
+
+
+def _bind(stage: Middleware, onward: Handler) -> Handler:
+    return lambda request, ctx: stage(request, ctx, onward)

@@ -1,0 +1,111 @@
+"""The errors, sorted by who can act on them.
+
+UsageError          a person: a wrong file, flag or name
+ToolError           the model: it reaches the caller as a tool result with `isError`
+McpError            the peer: it crosses the wire as a JSON-RPC error
+  TransportError
+    Unavailable     the request provably never ran
+    OutcomeUnknown  it may have run
+"""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from toolbus.protocol.wire import Json
+
+PARSE_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND, INVALID_PARAMS, INTERNAL = -32700, -32600, -32601, -32602, -32603
+HEADER_MISMATCH, MISSING_CAPABILITY, UNSUPPORTED_VERSION = -32020, -32021, -32022
+LEGACY_NOT_FOUND, LEGACY_URL_REQUIRED = -32002, -32042
+# Ours, outside the range that JSON-RPC reserves.
+UNAVAILABLE, OUTCOME_UNKNOWN, DENIED, LIMITED = -31000, -31001, -31002, -31003
+
+REFUSAL = "toolbus/refusal"  # In the data of an internal error: the platform said no, and the server is well.
+
+Failure = Literal["transport", "protocol", "business", "system"]
+_PROTOCOL_FAULTS = {PARSE_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND, HEADER_MISMATCH, UNSUPPORTED_VERSION}
+_OUTCOMES = {
+    INVALID_PARAMS: "invalid",
+    UNAVAILABLE: "unavailable",
+    OUTCOME_UNKNOWN: "unknown",
+    DENIED: "denied",
+    LIMITED: "limited",
+}
+
+
+class UsageError(Exception):
+    """A person's mistake. The message names the cause and the fix, and is shown without a traceback."""
+
+
+class ToolError(Exception):
+    """A failure that the model should read and may correct."""
+
+    def __init__(self, message: str, *, outcome: str = "error") -> None:
+        super().__init__(message)
+        self.outcome = outcome
+
+
+class McpError(Exception):
+    """A JSON-RPC error. `outcome` is the audit's word for it."""
+
+    def __init__(self, code: int, message: str, data: Any = None, *, outcome: str = "") -> None:
+        super().__init__(message)
+        self.code, self.message, self.data = code, message, data
+        self.outcome = outcome or _OUTCOMES.get(code, "failed")
+
+    @staticmethod
+    def from_wire(error: Any) -> "McpError":
+        if not isinstance(error, dict) or not isinstance(error.get("code"), int):
+            return McpError(INTERNAL, f"The peer sent a malformed error: {str(error)[:200]}")
+        return McpError(error["code"], str(error.get("message", "")), error.get("data"))
+
+    def reply(self, id: Any) -> Json:
+        error = {"code": self.code, "message": self.message} | ({} if self.data is None else {"data": self.data})
+        return {"jsonrpc": "2.0", "id": id, "error": error}
+
+    @property
+    def failure(self) -> Failure:
+        if self.code in _PROTOCOL_FAULTS:
+            return "protocol"
+        refused = isinstance(self.data, dict) and self.data.get(REFUSAL)
+        return "system" if self.code == INTERNAL and not refused else "business"
+
+
+class TransportError(McpError):
+    """No answer came from the server."""
+
+    @property
+    def failure(self) -> Failure:
+        return "transport"
+
+
+class Unavailable(TransportError):
+    def __init__(self, message: str, data: Any = None) -> None:
+        super().__init__(UNAVAILABLE, message, data)
+
+
+class OutcomeUnknown(TransportError):
+    def __init__(self, message: str, data: Any = None) -> None:
+        super().__init__(OUTCOME_UNKNOWN, message, data)
+
+
+def no_such_method(method: str) -> McpError:
+    return McpError(METHOD_NOT_FOUND, f"Method not found: {method[:100]}")
+
+
+def not_found(noun: str, name: str, known: Iterable[str] = ()) -> McpError:
+    data = {"uri": name} if noun == "resource" else None
+    message = f"Unknown {noun} {name[:200]!r}.{did_you_mean(name, known)}"
+    return McpError(INVALID_PARAMS, message, data, outcome="not_found")
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence to append that names the nearest spelling, or nothing."""
+    from difflib import get_close_matches
+
+    name, names = name[:200], list(known)
+    pairs = {name[at : at + 2] for at in range(len(name))}
+    # difflib is too slow for thousands of names, so shared letter pairs draw up a shortlist.
+    names.sort(key=lambda each: abs(len(each) - len(name)) / 2 - sum(map(each.__contains__, pairs)))
+    # Someone who leaves out the server's name means the tool that has the rest.
+    close = [each for each in names if each.endswith(f":{name}")] or get_close_matches(name, names[:50], n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""

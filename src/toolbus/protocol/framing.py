@@ -1,0 +1,75 @@
+"""Cutting a stream of bytes into lines, and lines into server-sent events."""
+
+from toolbus.protocol.wire import MAX_MESSAGE
+
+
+class Lines:
+    """Feed it chunks; it returns the lines that they complete. `None` stands for a line past the limit."""
+
+    def __init__(self, limit: int = MAX_MESSAGE) -> None:
+        self._limit = limit
+        self._parts: list[bytes] = []
+        self._size = 0
+
+    def feed(self, chunk: bytes) -> list[bytes | None]:
+        lines: list[bytes | None] = []
+        start = 0
+        # `find` runs at the speed of memchr; `split` looks at one byte at a time.
+        while (end := chunk.find(b"\n", start)) >= 0:
+            line = chunk[start:end]
+            if self._size:
+                line = b"".join([*self._parts, line])
+            lines.append(line if self._size + end - start <= self._limit else None)
+            self._parts, self._size, start = [], 0, end + 1
+        if start < len(chunk):
+            self._size += len(chunk) - start
+            self._parts.append(chunk[start:])
+            if self._size > self._limit:
+                self._parts.clear()
+        return lines
+
+
+class Events:
+    """Feed it chunks of an event stream; it returns `(event, data)`. Raises `ValueError` past the limit."""
+
+    def __init__(self, limit: int = MAX_MESSAGE) -> None:
+        self._lines, self._limit = Lines(limit + len(b"data: ")), limit
+        self._event, self._size, self._after_return = b"", 0, False
+        self._data: list[bytes] = []
+        self.last_id: str | None = None
+        self.retry: float | None = None  # Seconds that the server asks us to wait before reconnecting.
+
+    def feed(self, chunk: bytes) -> list[tuple[str, bytes]]:
+        if not chunk:
+            return []
+        skip, self._after_return = self._after_return and chunk.startswith(b"\n"), chunk.endswith(b"\r")
+        if skip or b"\r" in chunk:
+            chunk = chunk[skip:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        events = []
+        for line in self._lines.feed(chunk):
+            if line is None or self._size > self._limit:
+                raise ValueError(f"an event is over {self._limit} bytes")
+            if line:
+                self._field(line)
+                continue
+            if self._data:
+                events.append((self._event.decode(errors="replace") or "message", b"\n".join(self._data)))
+            self._event, self._data, self._size = b"", [], 0
+        return events
+
+    def _field(self, line: bytes) -> None:
+        name, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
+        value = value.removeprefix(b" ")
+        if name == b"data":
+            self._data.append(value)
+            self._size += len(value) or 1
+        elif name == b"event":
+            self._event = value
+        elif name == b"id" and b"\0" not in value:
+            self.last_id = value.decode(errors="replace")
+        elif name == b"retry" and value.isdigit() and len(value) < 10:
+            self.retry = int(value) / 1000
+
+
+def event(data: bytes, name: bytes = b"message") -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name, data)

@@ -1,0 +1,105 @@
+"""The rules by which a modern HTTP request repeats parts of its body in headers."""
+
+import re
+from base64 import b64decode, b64encode
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from typing import Any
+
+from toolbus.protocol.errors import HEADER_MISMATCH, MISSING_CAPABILITY, UNSUPPORTED_VERSION, McpError
+from toolbus.protocol.revisions import TARGET_FIELD
+from toolbus.protocol.wire import Json
+
+Headers = Mapping[bytes, bytes]  # Names in lower case, as ASGI gives them.
+Marks = dict[str, tuple[str, ...]]  # A header's name, and the path to the argument that it repeats.
+
+MODERN_ERRORS = frozenset({HEADER_MISMATCH, MISSING_CAPABILITY, UNSUPPORTED_VERSION})
+PARAM_PREFIX = "mcp-param-"
+_MARK = "x-mcp-header"
+_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_PLAIN = re.compile(r"(?! )[ -~]*(?<! )")
+_WRAPPED = re.compile(r"=\?base64\?(.*)\?=")
+_NOT_SCHEMAS = ("const", "default", "enum", "examples")
+
+
+def encode_value(value: Any) -> str:
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    if _PLAIN.fullmatch(text) and not _WRAPPED.fullmatch(text):
+        return text
+    return f"=?base64?{b64encode(text.encode()).decode()}?="
+
+
+def _repeats(header: bytes | None, value: Any) -> bool:
+    if header is None or value is None:
+        return header is None and value is None
+    try:
+        text = header.decode("ascii")
+        if wrapped := _WRAPPED.fullmatch(text):
+            text = b64decode(wrapped[1], validate=True).decode()
+        if isinstance(value, bool | str):
+            return text == (value if isinstance(value, str) else encode_value(value))
+        return bool(Decimal(text) == value)
+    except (ValueError, ArithmeticError):
+        return False
+
+
+def _mismatch(name: str) -> McpError:
+    return McpError(HEADER_MISMATCH, f"The {name} header is missing, or differs from the body.")
+
+
+def check_headers(headers: Headers, version: str, method: str, params: Json) -> None:
+    if headers.get(b"mcp-protocol-version") != version.encode():
+        raise _mismatch("MCP-Protocol-Version")
+    if headers.get(b"mcp-method") != method.encode():
+        raise _mismatch("Mcp-Method")
+    if (field := TARGET_FIELD.get(method)) and type(target := params.get(field)) is str:
+        header = headers.get(b"mcp-name")
+        if (header != target.encode() or "?" in target) and not _repeats(header, target):
+            raise _mismatch("Mcp-Name")
+
+
+def marks_of(schema: Json) -> Marks:
+    """The arguments that a tool wants repeated. Raises `ValueError` if a marking breaks the rules."""
+    marks: Marks = {}
+    for path, marked in _marked(schema, ()):
+        name = marked[_MARK]
+        if not path:
+            raise ValueError(f"{_MARK} must be on an argument that is reached through `properties` alone")
+        if not isinstance(name, str) or not _TOKEN.fullmatch(name) or PARAM_PREFIX + name.lower() in marks:
+            raise ValueError(f"{_MARK} {name!r} is not a valid and unique header name")
+        types = marked["type"] if isinstance(marked.get("type"), list) else [marked.get("type")]
+        if any(each not in ("string", "integer", "boolean", "null") for each in types):
+            raise ValueError(f"{_MARK} {name!r} is on an argument that is not a string, an integer or a boolean")
+        marks[PARAM_PREFIX + name.lower()] = path
+    return marks
+
+
+def _marked(node: Any, path: tuple[str, ...] | None) -> Iterator[tuple[tuple[str, ...] | None, Json]]:
+    if isinstance(node, list):
+        for item in node:
+            yield from _marked(item, None)
+    elif isinstance(node, dict):
+        for keyword, value in node.items():
+            if keyword == _MARK:
+                yield path, node
+            elif keyword == "properties" and isinstance(value, dict):
+                for name, inner in value.items():
+                    yield from _marked(inner, None if path is None else (*path, name))
+            elif keyword not in _NOT_SCHEMAS:
+                yield from _marked(value, None)
+
+
+def _at(value: Any, path: tuple[str, ...]) -> Any:
+    for name in path:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
+def param_headers(marks: Marks, arguments: Json) -> dict[str, str]:
+    return {name: encode_value(value) for name, path in marks.items() if (value := _at(arguments, path)) is not None}
+
+
+def check_param_headers(marks: Marks, arguments: Json, headers: Headers) -> None:
+    for name, path in marks.items():
+        if not _repeats(headers.get(name.encode()), _at(arguments, path)):
+            raise _mismatch(name.title())

@@ -1,0 +1,106 @@
+"""JSON-RPC 2.0 messages, and the envelope that the modern revision puts in `_meta`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from toolbus.protocol.errors import INVALID_PARAMS, INVALID_REQUEST, PARSE_ERROR, UNSUPPORTED_VERSION, McpError
+from toolbus.protocol.revisions import CAPABILITIES, CLIENT_INFO, LOG_LEVEL, VERSION
+from toolbus.protocol.wire import MAX_MESSAGE, Json, decode
+
+# These belong to one hop, so they move into the context. The rest of `_meta` is relayed.
+ENVELOPE = frozenset({VERSION, CAPABILITIES, CLIENT_INFO, LOG_LEVEL, "progressToken", "traceparent"})
+ID_TYPES = (int, str)
+
+
+def request(id: Any, method: str, params: Json) -> Json:
+    return {"jsonrpc": "2.0", "id": id, "method": method, "params": params}
+
+
+def notification(method: str, params: Json | None = None) -> Json:
+    return {"jsonrpc": "2.0", "method": method} | ({"params": params} if params else {})
+
+
+def response(id: Any, result: Json) -> Json:
+    return {"jsonrpc": "2.0", "id": id, "result": result}
+
+
+def parse(data: bytes) -> Any:
+    try:
+        return decode(data)
+    except ValueError as error:
+        raise McpError(PARSE_ERROR, f"Parse error: {error}") from None
+
+
+def too_large() -> McpError:
+    return McpError(INVALID_REQUEST, f"A message may be at most {MAX_MESSAGE // 2**20} MiB.")
+
+
+def id_of(message: Any) -> Any:
+    """The id to answer under, even for a broken message."""
+    return id if type(message) is dict and type(id := message.get("id")) in ID_TYPES else None
+
+
+def check(message: Any) -> None:
+    """Refuse whatever is not a request, a notification or a response."""
+    if type(message) is not dict or message.get("jsonrpc") != "2.0":
+        raise McpError(INVALID_REQUEST, 'Invalid request: expected an object with "jsonrpc": "2.0".')
+    if "method" not in message:
+        if "result" not in message and "error" not in message:
+            raise McpError(INVALID_REQUEST, 'Invalid request: "method" is missing.')
+    elif type(message["method"]) is not str or type(message.get("id", 0)) not in ID_TYPES:
+        raise McpError(INVALID_REQUEST, 'Invalid request: "method" must be a string, and "id" a string or an integer.')
+    elif (params := message.get("params")) is not None and (
+        type(params) is not dict or type(params.get("_meta") or {}) is not dict
+    ):
+        raise McpError(INVALID_PARAMS, 'Invalid params: "params" and its "_meta" must be objects.')
+
+
+def meta_of(message: Json) -> Json:
+    return (message.get("params") or {}).get("_meta") or {}
+
+
+def without_envelope(params: Json, meta: Json) -> Json:
+    """Take the envelope out of params that were just parsed."""
+    if meta.keys() <= ENVELOPE:
+        params.pop("_meta", None)
+    else:
+        params["_meta"] = {key: value for key, value in meta.items() if key not in ENVELOPE}
+    return params
+
+
+def check_envelope(meta: Json) -> str:
+    """The revision that a modern request is in."""
+    version = meta.get(VERSION)
+    if type(version) is not str or type(meta.get(CAPABILITIES)) is not dict:
+        raise McpError(INVALID_PARAMS, f"Invalid params: _meta needs {VERSION} and {CAPABILITIES}.")
+    return version
+
+
+def unsupported(requested: Any, supported: Sequence[str]) -> McpError:
+    message = f"Unsupported protocol version. This server speaks {', '.join(supported)}."
+    return McpError(UNSUPPORTED_VERSION, message, {"supported": list(supported), "requested": requested})
+
+
+def string_param(params: Json, name: str) -> str:
+    if type(value := params.get(name)) is not str:
+        raise McpError(INVALID_PARAMS, f"Invalid params: {name!r} must be a string.")
+    return value
+
+
+def object_param(params: Json, name: str) -> Json:
+    """An object that may be left out."""
+    if (value := params.get(name)) is None:
+        return {}
+    if type(value) is not dict:
+        raise McpError(INVALID_PARAMS, f"Invalid params: {name!r} must be an object.")
+    return value
+
+
+def page(field: str, items: Sequence[Json], params: Json, size: int) -> Json:
+    """The page of a list that the request's cursor points at."""
+    cursor = params.get("cursor")
+    if cursor is not None and not (type(cursor) is str and cursor.isdecimal() and len(cursor) < 10):
+        raise McpError(INVALID_PARAMS, "Invalid cursor: start again without one.")
+    start = int(cursor or 0)
+    more = {"nextCursor": str(start + size)} if start + size < len(items) else {}
+    return {field: items[start : start + size], **more}

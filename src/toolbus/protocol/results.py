@@ -1,0 +1,37 @@
+"""Making and reading the results of calls."""
+
+from typing import Any
+
+from toolbus.protocol.wire import Json
+
+
+def text_result(text: str) -> Json:
+    return {"content": [{"type": "text", "text": text}]}
+
+
+def error_result(text: str) -> Json:
+    return {**text_result(text), "isError": True}
+
+
+class Result(dict[str, Any]):
+    """An MCP result as it was sent, with shortcuts to its usual parts."""
+
+    @property
+    def content(self) -> list[Json]:
+        """The blocks of a tool's result, the contents of a resource, or the blocks of a prompt's messages."""
+        blocks = self.get("content") or self.get("contents") or [each["content"] for each in self.get("messages", ())]
+        return [block for block in blocks if isinstance(block, dict)]
+
+    @property
+    def text(self) -> str:
+        parts = (block.get("resource", block).get("text") for block in self.content)
+        return "\n".join(part for part in parts if isinstance(part, str))
+
+    @property
+    def data(self) -> Any:
+        """The structured content, if there is any."""
+        return self.get("structuredContent")
+
+    @property
+    def is_error(self) -> bool:
+        return bool(self.get("isError"))

@@ -1,0 +1,58 @@
+"""The five MCP revisions, and the vocabulary that they share, as data."""
+
+from typing import Literal, NamedTuple, get_args
+
+TOOLBUS_VERSION = "0.1.0"
+
+Revision = Literal["2026-07-28", "2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"]
+REVISIONS: tuple[Revision, ...] = get_args(Revision)  # Newest first. Dates in this form compare as strings.
+MODERN, LEGACY = REVISIONS[0], REVISIONS[1:]
+LAST_WITH_BATCHES = "2025-03-26"
+CONTENT_SINCE = {"audio": "2025-03-26", "resource_link": "2025-06-18"}
+
+VERSION = "io.modelcontextprotocol/protocolVersion"
+CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
+CLIENT_INFO = "io.modelcontextprotocol/clientInfo"
+SERVER_INFO = "io.modelcontextprotocol/serverInfo"
+LOG_LEVEL = "io.modelcontextprotocol/logLevel"
+SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
+
+LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
+
+CALL, GET, READ = "tools/call", "prompts/get", "resources/read"
+COMPLETE, DISCOVER, LISTEN = "completion/complete", "server/discover", "subscriptions/listen"
+ELICIT, SAMPLE, ROOTS = "elicitation/create", "sampling/createMessage", "roots/list"
+PROGRESS, LOG, CANCELLED = "notifications/progress", "notifications/message", "notifications/cancelled"
+ACKNOWLEDGED, UPDATED = "notifications/subscriptions/acknowledged", "notifications/resources/updated"
+
+# The requests that use one capability, and the parameter that says which.
+TARGET_FIELD = {CALL: "name", GET: "name", READ: "uri"}
+# The questions that a server may put to its caller, and the capability that the caller must have declared.
+QUESTIONS = {ELICIT: "elicitation", SAMPLE: "sampling", ROOTS: "roots"}
+
+
+class Kind(NamedTuple):
+    """One of the four lists that a server keeps."""
+
+    noun: str
+    method: str
+    field: str  # Of the list's result.
+    key: str  # What identifies an item to its server.
+    capability: str
+
+    @property
+    def changed(self) -> str:
+        return f"notifications/{self.capability}/list_changed"
+
+    @property
+    def filter(self) -> str:
+        return f"{self.capability}ListChanged"
+
+
+TOOL = Kind("tool", "tools/list", "tools", "name", "tools")
+PROMPT = Kind("prompt", "prompts/list", "prompts", "name", "prompts")
+RESOURCE = Kind("resource", "resources/list", "resources", "uri", "resources")
+TEMPLATE = Kind("template", "resources/templates/list", "resourceTemplates", "uriTemplate", "resources")
+KINDS = (TOOL, PROMPT, RESOURCE, TEMPLATE)
+LISTS = {kind.method: kind for kind in KINDS}
+CACHEABLE = frozenset({*LISTS, DISCOVER, READ})

@@ -1,0 +1,83 @@
+"""JSON as it crosses the wire: msgspec where it is installed, the standard library elsewhere.
+
+A number keeps its value whatever its size: one that a float would change is read as a `Decimal`.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any, NoReturn
+
+Json = dict[str, Any]
+
+MAX_MESSAGE = 64 * 2**20
+_LONGEST_INT = 4000  # Python refuses to convert many more digits than this.
+# Escapes are consumed in order, so that an escaped backslash before "ud83d" is not taken for one.
+_ESCAPE = re.compile(rb"\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)|\\.", re.IGNORECASE)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def _exact(text: str) -> float | Decimal:
+    number = float(text)
+    if (len(text) < 16 and "e" not in text and "E" not in text) or repr(number) == text:
+        return number
+    try:
+        exact = Decimal(text)
+    except ArithmeticError:
+        raise ValueError("a number's exponent is out of range") from None
+    return number if Decimal(repr(number)) == exact else exact
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
+
+
+def _integer(text: str) -> int | Decimal:
+    return int(text) if len(text) < _LONGEST_INT else Decimal(text)
+
+
+def _standard_decode(data: bytes) -> Any:
+    # JavaScript servers cut strings inside an emoji. The half left over becomes U+FFFD.
+    mended = _ESCAPE.sub(lambda found: rb"\ufffd" if found[1] else found[0], data).decode("utf-8-sig", "replace")
+    return json.loads(mended, parse_float=_exact, parse_int=_integer, parse_constant=_refuse)
+
+
+def _standard_encode(value: Any) -> bytes:
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=float, allow_nan=False)
+    return _SURROGATE.sub("\ufffd", text).encode()
+
+
+_decode: Callable[[bytes], Any]
+_encode: Callable[[Any], bytes]
+try:
+    import msgspec.json
+
+    _decode = msgspec.json.Decoder(float_hook=_exact).decode
+    _encode = msgspec.json.Encoder(decimal_format="number").encode
+except ImportError:
+    _decode, _encode = _standard_decode, _standard_encode
+
+
+def decode(data: bytes) -> Any:
+    """Parse JSON, or raise `ValueError`."""
+    try:
+        try:
+            return _decode(data)
+        except ValueError:
+            return _standard_decode(data)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def encode(value: Any) -> bytes:
+    """Compact JSON on one line."""
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        return _standard_encode(value)
+
+
+def canonical(value: Any) -> bytes:
+    """The same bytes for equal values, whatever the order of their keys."""
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), default=lambda number: {"": str(number)}).encode()

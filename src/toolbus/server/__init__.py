@@ -1,0 +1,1 @@
+"""The kit for writing servers, and the transports that serve any endpoint."""

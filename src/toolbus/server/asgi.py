@@ -1,0 +1,45 @@
+"""The little of ASGI that the HTTP transports need."""
+
+from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from typing import Any
+
+from toolbus.protocol.errors import INVALID_REQUEST, McpError
+from toolbus.protocol.wire import encode
+
+Scope = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[MutableMapping[str, Any]]]
+Transmit = Callable[[MutableMapping[str, Any]], Awaitable[None]]
+App = Callable[[Scope, Receive, Transmit], Awaitable[None]]
+HeaderList = Iterable[tuple[bytes, bytes]]
+
+_JSON = (b"content-type", b"application/json")
+
+
+class HttpError(McpError):
+    """Turns a request away with a status."""
+
+    def __init__(self, status: int, message: str, headers: HeaderList = (), code: int = INVALID_REQUEST) -> None:
+        super().__init__(code, message)
+        self.status, self.headers = status, headers
+
+
+async def respond(send: Transmit, status: int, value: Any = None, headers: HeaderList = ()) -> None:
+    """Answer with JSON, or with nothing."""
+    body = b"" if value is None else encode(value)
+    length = (b"content-length", b"%d" % len(body))
+    headers = [_JSON, length, *headers] if body else [length, *headers]
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
+
+
+async def read_body(receive: Receive, limit: int) -> bytes:
+    parts, size = [], 0
+    while True:
+        event = await receive()
+        if event["type"] != "http.request":
+            raise HttpError(400, "The request ended early.")
+        parts.append(event.get("body", b""))
+        if (size := size + len(parts[-1])) > limit:
+            raise HttpError(413, f"A request may be at most {limit // 2**20} MiB.")
+        if not event.get("more_body"):
+            return b"".join(parts)

@@ -1,0 +1,38 @@
+"""What a handshake revision cannot express, put in terms that it can."""
+
+from typing import Any
+
+from toolbus.protocol.revisions import CALL, CONTENT_SINCE, GET, TOOL
+from toolbus.protocol.wire import Json
+
+_KNOWS_ALL_CONTENT = max(CONTENT_SINCE.values())
+
+
+def downgrade(method: str, result: Json, version: str) -> Json:
+    if method == CALL:
+        if "structuredContent" in result and type(value := result["structuredContent"]) is not dict:
+            result = result | {"structuredContent": {"result": value}}
+        if version < _KNOWS_ALL_CONTENT and isinstance(blocks := result.get("content"), list):
+            result = result | {"content": [_block(block, version) for block in blocks]}
+    elif method == GET and version < _KNOWS_ALL_CONTENT:
+        turns = [turn | {"content": _block(turn.get("content"), version)} for turn in result.get("messages", ())]
+        result = result | {"messages": turns}
+    elif method == TOOL.method:
+        result = result | {"tools": [_tool(tool) for tool in result["tools"]]}
+    return result
+
+
+def _tool(tool: Json) -> Json:
+    """Legacy clients refuse a whole list over one output schema that is not an object's."""
+    if "outputSchema" not in tool or tool["outputSchema"].get("type") == "object":
+        return tool
+    return {name: value for name, value in tool.items() if name != "outputSchema"}
+
+
+def _block(block: Any, version: str) -> Any:
+    if not isinstance(block, dict) or CONTENT_SINCE.get(str(block.get("type")), "") <= version:
+        return block
+    if block["type"] == "audio":
+        sound = {"uri": "audio:result", "mimeType": block.get("mimeType"), "blob": block.get("data")}
+        return {"type": "resource", "resource": sound}
+    return {"type": "text", "text": f"{block.get('name')}: {block.get('uri')}"}

@@ -1,0 +1,96 @@
+"""One HTTP response: plain JSON if the reply comes first, otherwise an event stream with its own bounded queue."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+from toolbus.protocol.framing import event
+from toolbus.protocol.headers import Headers
+from toolbus.protocol.wire import encode
+from toolbus.server.asgi import HeaderList, HttpError, Receive, Transmit, respond
+from toolbus.server.gate import Gate
+from toolbus.server.pipes import MAX_BACKLOG
+
+_STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+
+
+class Exchange:
+    """Most calls are answered at once, so it starts no task until something is pushed or it is watched."""
+
+    on_hang_up: Callable[[], object] | None = None
+    closed = False
+    _writer: asyncio.Task[None] | None = None
+    _watcher: asyncio.Task[None] | None = None
+
+    def __init__(self, receive: Receive, send: Transmit, headers: Headers, gate: Gate) -> None:
+        self._receive, self._send, self._headers, self._gate = receive, send, headers, gate
+
+    def push(self, message: Any) -> None:
+        """Queue a message. A reader that has fallen far behind loses notifications, never a reply or a question."""
+        if self._writer is None or self._backlog < MAX_BACKLOG or type(message) is list or "id" in message:
+            self.write(event(encode(message)))
+
+    def write(self, data: bytes) -> None:
+        if self.closed:
+            return
+        if self._writer is None:
+            accepted = self._headers.get(b"accept", b"*/*")
+            if b"text/event-stream" not in accepted and b"*/*" not in accepted:
+                return
+            self._queue: list[bytes] = []
+            self._backlog, self._wake = 0, asyncio.Event()
+            self._writer = asyncio.create_task(self._write_queue())
+        self._queue.append(data)
+        self._backlog += len(data)
+        self._wake.set()
+
+    async def _write_queue(self) -> None:
+        with suppress(OSError):
+            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM})
+            try:
+                while self._queue or not self.closed:
+                    await self._wake.wait()
+                    self._wake.clear()
+                    await self._gate.caller(self._headers)  # A stream must not outlive its token.
+                    data, self._queue, self._backlog = b"".join(self._queue), [], 0
+                    await self._send({"type": "http.response.body", "body": data, "more_body": True})
+            except HttpError:
+                self.hang_up()
+            await self._send({"type": "http.response.body", "body": b""})
+
+    def watch(self, heartbeat: float) -> None:
+        """From now on, notice a caller that leaves, and keep a quiet stream alive."""
+        self._watcher = asyncio.create_task(self._watch(heartbeat))
+
+    async def _watch(self, heartbeat: float) -> None:
+        left = asyncio.ensure_future(self._receive())
+        try:
+            while True:
+                if not (await asyncio.wait([left], timeout=heartbeat))[0]:
+                    self.write(b": heartbeat\n\n")
+                elif left.result()["type"] == "http.disconnect":
+                    return self.hang_up()
+                else:
+                    left = asyncio.ensure_future(self._receive())
+        finally:
+            left.cancel()
+
+    def hang_up(self) -> None:
+        if not self.closed:
+            self.closed = True
+            if self.on_hang_up:
+                self.on_hang_up()
+
+    def finish(self, reply: Any, status: int = 200, headers: HeaderList = ()) -> Awaitable[None]:
+        """End the response, with a reply or without."""
+        if self._watcher:
+            self._watcher.cancel()
+        if self._writer is None:
+            self.closed = True
+            return respond(self._send, 202 if reply is None else status, reply, headers)
+        if reply is not None:
+            self.push(reply)
+        self.closed = True
+        self._wake.set()
+        return self._writer

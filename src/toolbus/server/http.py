@@ -1,0 +1,190 @@
+"""Serving over HTTP, as a plain ASGI app: Streamable HTTP of both eras at `/mcp`, and HTTP+SSE at `/sse`."""
+
+import asyncio
+from time import monotonic
+from typing import Any
+from urllib.parse import quote
+
+from toolbus.protocol import messages
+from toolbus.protocol.endpoint import Caller
+from toolbus.protocol.errors import METHOD_NOT_FOUND, McpError
+from toolbus.protocol.framing import event
+from toolbus.protocol.headers import MODERN_ERRORS, Headers, check_headers
+from toolbus.protocol.revisions import LEGACY, MODERN, VERSION
+from toolbus.protocol.sweep import Sweep
+from toolbus.protocol.wire import MAX_MESSAGE, Json
+from toolbus.server.asgi import App, HeaderList, HttpError, Receive, Scope, Transmit, read_body, respond
+from toolbus.server.conversation import Conversation
+from toolbus.server.exchange import Exchange
+from toolbus.server.front import Front
+from toolbus.server.gate import Gate
+from toolbus.server.sessions import Sessions
+from toolbus.server.settings import HttpSettings
+
+_STATUS = dict.fromkeys(MODERN_ERRORS, 400) | {METHOD_NOT_FOUND: 404}
+_LEGACY_HEADERS = {None, *(version.encode() for version in LEGACY)}
+_WATCH_AFTER = 0.05  # A call that is answered sooner needs no watching.
+
+
+class HttpApp:
+    """Paths that are not MCP's go to `others`, past the Host and Origin checks but not the token's."""
+
+    def __init__(self, front: Front, settings: HttpSettings, gate: Gate, others: App | None = None) -> None:
+        self.front, self.settings, self.gate, self.others = front, settings, gate, others
+        self.sessions = Sessions(settings)
+        self.prefix = f"/{settings.prefix.strip('/')}".rstrip("/")
+        self._slow: Sweep[Exchange] = Sweep(lambda exchange: exchange.watch(settings.heartbeat))
+        self._streams: set[Exchange] = set()
+        self._sse_calls: set[asyncio.Task[None]] = set()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Transmit) -> None:
+        if scope["type"] != "http":
+            return
+        headers: Headers = dict(scope["headers"])
+        base, verb = scope.get("root_path", "") + self.prefix, scope["method"]
+        route = scope["path"].removeprefix(base).rstrip("/")
+        try:
+            self.gate.check_host(headers)
+            if b"origin" in headers:
+                send = self.gate.for_origin(headers, send)
+                if verb == "OPTIONS":
+                    return await respond(send, 200)
+            if route not in ("/mcp", "/sse", "/messages"):
+                if self.others is None:
+                    raise HttpError(404, f"Nothing is here. MCP is at {base}/mcp.")
+                return await self.others({**scope, "root_path": base}, receive, send)
+            caller = await self.gate.caller(headers)
+            exchange = Exchange(receive, send, headers, self.gate)
+            if verb != "POST" or route == "/sse":
+                return await self._without_body(verb, route, base, headers, caller, exchange)
+            if not headers.get(b"content-type", b"application/json").startswith(b"application/json"):
+                raise HttpError(415, "Send `Content-Type: application/json`.")
+            message = messages.parse(await read_body(receive, MAX_MESSAGE))
+            if route == "/mcp":
+                await self._post(message, headers, caller, exchange)
+            else:
+                await self._post_to_sse(message, scope["query_string"], caller, exchange)
+        except HttpError as error:
+            await respond(send, error.status, self.front.failure(None, error), error.headers)
+        except McpError as error:
+            await respond(send, 400, self.front.failure(None, error))
+
+    async def _post(self, message: Any, headers: Headers, caller: Caller, exchange: Exchange) -> None:
+        try:
+            meta = self._modern_envelope(message, headers)
+        except McpError as error:
+            return await exchange.finish(self.front.failure(messages.id_of(message), error), 400)
+        self._slow.watch(exchange, monotonic() + _WATCH_AFTER)
+        reply: Any = None
+        status = 200
+        extra: HeaderList = ()
+        try:
+            if meta is not None and (task := asyncio.current_task()):
+                exchange.on_hang_up = task.cancel
+                reply = await self.front.answer(message, meta, caller, exchange.push, headers)
+                status = _STATUS.get(reply["error"]["code"], 200) if "error" in reply else 200
+            elif id := headers.get(b"mcp-session-id"):
+                reply = await self.sessions.find(id, caller).receive(message, exchange.push)
+            else:
+                reply, extra = await self._without_session(message, caller, exchange)
+        except asyncio.CancelledError:
+            if not exchange.closed:
+                raise
+        finally:
+            self._slow.due.pop(exchange, None)
+        await exchange.finish(reply, status, extra)
+
+    def _modern_envelope(self, message: Any, headers: Headers) -> Json | None:
+        """The checked `_meta` of a modern request. None for whatever belongs in a conversation."""
+        if type(message) is list:
+            return None
+        messages.check(message)
+        meta, version = messages.meta_of(message), headers.get(b"mcp-protocol-version")
+        if "id" not in message or "method" not in message:
+            return None
+        if VERSION not in meta:
+            if version in _LEGACY_HEADERS or message["method"] == "initialize":
+                return None
+            if version != MODERN.encode():
+                raise messages.unsupported(version and version.decode("latin-1"), self.front.versions)
+        check_headers(headers, messages.check_envelope(meta), message["method"], message["params"])
+        return meta
+
+    async def _without_session(self, message: Any, caller: Caller, exchange: Exchange) -> tuple[Any, HeaderList]:
+        """`initialize` opens a session. Any other legacy request is served on its own, as stateless servers do."""
+        conversation = Conversation(self.front, caller)
+        try:
+            reply = await conversation.receive(message, exchange.push)
+        finally:
+            if conversation.version is None:
+                conversation.close()
+        if conversation.version is None:
+            return reply, []
+        self.sessions.add(conversation)
+        return reply, [(b"mcp-session-id", conversation.id.encode())]
+
+    async def _without_body(
+        self, verb: str, route: str, base: str, headers: Headers, caller: Caller, exchange: Exchange
+    ) -> None:
+        id = headers.get(b"mcp-session-id")
+        if (verb, route) == ("GET", "/sse"):
+            self.sessions.add(session := Conversation(self.front, caller))
+            exchange.write(event(f"{quote(base)}/messages?session_id={session.id}".encode(), b"endpoint"))
+            try:
+                await self._stream(session, exchange)
+            finally:
+                session.close()
+        elif (verb, route) == ("GET", "/mcp") and id:
+            session = self.sessions.find(id, caller)
+            exchange.write(b": open\n\n")
+            await self._stream(session, exchange)
+        elif (verb, route) == ("DELETE", "/mcp") and id:
+            self.sessions.find(id, caller).close()
+            await exchange.finish({})
+        else:
+            allowed = b"GET" if route == "/sse" else b"POST"
+            raise HttpError(405, f"Use {allowed.decode()} here.", [(b"allow", allowed)])
+
+    async def _stream(self, session: Conversation, exchange: Exchange) -> None:
+        """Carry what belongs to no request, until either side ends it."""
+        ended = asyncio.Event()
+        exchange.on_hang_up = ended.set
+        exchange.watch(self.settings.heartbeat)
+        session.attach(exchange.push)
+        session.on_end.append(ended.set)
+        self._streams.add(exchange)
+        try:
+            await ended.wait()
+        finally:
+            self._streams.discard(exchange)
+            if ended.set in session.on_end:
+                session.on_end.remove(ended.set)
+            if session.push == exchange.push:
+                session.push, session.last_heard = None, monotonic()
+        await exchange.finish(None)
+
+    async def _post_to_sse(self, message: Any, query: bytes, caller: Caller, exchange: Exchange) -> None:
+        session = self.sessions.find(query.partition(b"session_id=")[2].partition(b"&")[0], caller)
+        if (push := session.push) is None:
+            raise HttpError(404, "This session's stream has closed. Open a new one.")
+
+        async def answer() -> None:
+            if (reply := await session.receive(message, push)) is not None:
+                push(reply)
+
+        # Not in this request's task: a proxy or a framework may hold the connection until that ends.
+        self._sse_calls.add(task := asyncio.create_task(answer()))
+        task.add_done_callback(self._sse_calls.discard)
+        await exchange.finish(None)
+
+    async def end_streams(self) -> None:
+        """End what would otherwise stay open for ever, once it has carried the replies that it owes."""
+        self.front.end_subscriptions()
+        if self._sse_calls:
+            await asyncio.wait(self._sse_calls, timeout=self.settings.drain)
+        for exchange in list(self._streams):
+            exchange.hang_up()
+
+    def close(self) -> None:
+        self.sessions.close()
+        self.front.parking.close()

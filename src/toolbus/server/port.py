@@ -1,0 +1,79 @@
+"""A listening port that can be opened, drained and opened again, with uvicorn behind it."""
+
+import asyncio
+import errno
+import socket
+from contextlib import suppress
+
+from toolbus.protocol.errors import UsageError
+from toolbus.server.asgi import App
+from toolbus.server.http import HttpApp
+
+_KEEP_ALIVE = 75  # Longer than clients and proxies keep a connection, so that they close first and lose no request.
+
+
+class Port:
+    """`wrapped` is served in the app's place, if there is ASGI middleware around it."""
+
+    def __init__(self, app: HttpApp, wrapped: App | None = None) -> None:
+        import uvicorn
+
+        self.app, self.number = app, app.settings.port
+        self._server = uvicorn.Server(
+            uvicorn.Config(
+                wrapped or app,
+                interface="asgi3",
+                ws="none",
+                lifespan="off",
+                log_config=None,
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                date_header=False,
+                timeout_keep_alive=_KEEP_ALIVE,
+            )
+        )
+        self._server.config.load()
+        self._server.lifespan = self._server.config.lifespan_class(self._server.config)
+        self._server.servers = []
+
+    @property
+    def url(self) -> str:
+        """Where a client on this machine finds us, less the route."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.app.settings.host, self.app.settings.host)
+        return f"http://{f'[{host}]' if ':' in host else host}:{self.number}{self.app.prefix}"
+
+    @property
+    def connections(self) -> int:
+        return len(self._server.server_state.connections)
+
+    async def open(self) -> None:
+        """Listen. A refusal is a `UsageError` whose cause is the system's own."""
+        host = self.app.settings.host
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            listener = socket.create_server((host, self.number), family=family, backlog=2048)
+        except (OSError, OverflowError) as error:
+            taken = getattr(error, "errno", None) == errno.EADDRINUSE
+            reason = "it is in use. Stop what uses it, or choose another port" if taken else str(error)
+            raise UsageError(f"Cannot listen on {host}:{self.number}: {reason}.") from error
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Accepted sockets inherit it.
+        self.number = listener.getsockname()[1]
+        await self._server.startup([listener])
+
+    async def close(self) -> None:
+        """Stop listening, and give calls in flight their time to finish. Sessions survive, for the next `open`."""
+        state = self._server.server_state
+        while self._server.servers:
+            self._server.servers.pop().close()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.app.settings.drain):
+                while state.connections or state.tasks:
+                    await asyncio.sleep(0.01)  # Requests that have arrived but are not yet read get their turn.
+                    for connection in list(state.connections):
+                        connection.shutdown()
+                    await self.app.end_streams()
+        for task in state.tasks:
+            task.cancel()
+        for connection in list(state.connections):
+            connection.transport.abort()

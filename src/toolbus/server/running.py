@@ -1,0 +1,45 @@
+"""Running a server as a process's main job: the fastest event loop there is, and a clean end on a signal."""
+
+import asyncio
+import gc
+import signal
+import threading
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def new_loop() -> asyncio.AbstractEventLoop:
+    try:
+        from uvloop import new_event_loop
+    except ImportError:
+        return asyncio.new_event_loop()
+    return new_event_loop()
+
+
+def run(main: Coroutine[Any, Any, T]) -> T:
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        return runner.run(main)
+
+
+def on_stop_signal(stop: Callable[[], object]) -> None:
+    """Call `stop` on the first SIGTERM or Ctrl-C. A second one ends the process at once."""
+    loop, endings = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM)
+
+    def stopping(*_: object) -> None:
+        for ending in endings:
+            signal.signal(ending, signal.SIG_DFL)
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(stop)
+
+    if threading.current_thread() is threading.main_thread():
+        for ending in endings:
+            signal.signal(ending, stopping)
+
+
+def settle_memory() -> None:
+    """Once started: what is loaded stays for good, and calls make little cyclic garbage, so look for it less often."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)

@@ -1,0 +1,111 @@
+"""Serving over this process's stdin and stdout."""
+
+import asyncio
+import os
+import socket
+import stat
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+from toolbus.protocol import messages
+from toolbus.protocol.endpoint import OWNER, Caller
+from toolbus.protocol.errors import McpError
+from toolbus.server.conversation import Conversation
+from toolbus.server.front import Front
+from toolbus.server.pipes import MAX_BACKLOG, Pipe
+
+
+def claim_stdio() -> tuple[int, int]:
+    """Take stdin and stdout for the protocol, so that neither a stray `print` nor a child can touch them."""
+    claimed = os.dup(0), os.dup(1)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.dup2(2, 1)
+    sys.stdout.flush()  # What was printed earlier, and is still buffered, now goes to stderr too.
+    sys.stdout = sys.stderr
+    return claimed
+
+
+class StdioServer:
+    """Serves one client, of either era. `claimed` is what `claim_stdio` returned."""
+
+    def __init__(self, front: Front, claimed: tuple[int, int], caller: Caller = OWNER) -> None:
+        self._front, self._claimed = front, claimed
+        self._pipe = Pipe(self._on_line)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._copier: threading.Thread | None = None
+        self.conversation = Conversation(front, caller, self._send)
+
+    async def serve(self, drain: float = 30) -> None:
+        """Serve until stdin ends or this is cancelled. Calls in flight then get `drain` seconds to be answered."""
+        await self._connect()
+        try:
+            await asyncio.shield(self._pipe.ended)
+        finally:
+            await asyncio.sleep(0)  # Requests that came with the end of the input start first.
+            self._front.end_subscriptions()
+            if self._tasks:
+                await asyncio.wait(self._tasks, timeout=drain)
+            self.conversation.close()
+            self._front.parking.close()
+            await self._disconnect(drain)
+
+    def _on_line(self, line: bytes | None) -> None:
+        task = asyncio.create_task(self._answer(line))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _answer(self, line: bytes | None) -> None:
+        try:
+            if line is None:
+                raise messages.too_large()
+            reply = await self.conversation.receive(messages.parse(line), self._send)
+        except McpError as error:
+            reply = self._front.failure(None, error)
+        if reply is not None:
+            self._pipe.send(reply)
+
+    def _send(self, message: Any) -> None:
+        if "id" in message or self._pipe.backlog < MAX_BACKLOG:
+            self._pipe.send(message)
+
+    async def _connect(self) -> None:
+        loop, (source, sink) = asyncio.get_running_loop(), self._claimed
+        kinds = {stat.S_IFMT(os.fstat(descriptor).st_mode) for descriptor in self._claimed}
+        if sys.platform != "win32" and kinds <= {stat.S_IFIFO, stat.S_IFSOCK}:
+            writer, _ = await loop.connect_write_pipe(asyncio.Protocol, os.fdopen(sink, "wb", 0))
+            await loop.connect_read_pipe(lambda: self._pipe, os.fdopen(source, "rb", 0))
+            self._pipe.writer = writer
+            return
+        # An event loop cannot watch a file, a terminal or a Windows pipe, so threads carry those over a socket.
+        ours, theirs = socket.socketpair()
+        threading.Thread(target=_copy_in, args=(source, theirs), daemon=True).start()
+        self._copier = threading.Thread(target=_copy_out, args=(theirs, sink), daemon=True)
+        self._copier.start()
+        await loop.connect_accepted_socket(lambda: self._pipe, ours)
+
+    async def _disconnect(self, patience: float) -> None:
+        self._pipe.flush()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                while self._pipe.backlog:
+                    await asyncio.sleep(0.01)
+        self._pipe.writer.close()
+        if self._copier:
+            await asyncio.to_thread(self._copier.join, patience)
+
+
+def _copy_in(source: int, to: socket.socket) -> None:
+    with suppress(OSError):
+        while data := os.read(source, 2**16):
+            to.sendall(data)
+        to.shutdown(socket.SHUT_WR)
+
+
+def _copy_out(source: socket.socket, to: int) -> None:
+    with suppress(OSError), open(to, "wb") as sink:
+        while data := source.recv(2**16):
+            sink.write(data)
+            sink.flush()

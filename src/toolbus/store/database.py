@@ -1,0 +1,133 @@
+"""The store: one SQL database, brought up to date when it is opened, and safe for several processes at once."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+from pathlib import Path
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from toolbus.protocol.errors import UNAVAILABLE, McpError, UsageError
+
+T = TypeVar("T")
+_MIGRATIONS = Path(__file__).with_name("migrations")
+_MIGRATING = 0x746F6F6C  # PostgreSQL's advisory lock for it.
+_BUSY_TIMEOUT = 30
+
+
+class StoreError(McpError):
+    def __init__(self, error: sa.exc.SQLAlchemyError) -> None:
+        reason = str(getattr(error, "orig", None) or error).partition("\n")[0]
+        super().__init__(UNAVAILABLE, f"The store cannot be used: {reason}.")
+
+
+class Store:
+    """`where` is a SQLite file or a PostgreSQL address. Work is a function of a connection, in one transaction."""
+
+    def __init__(self, where: Path | str) -> None:
+        self.engine = _sqlite(where) if isinstance(where, Path) else _postgresql(where)
+        self._writer = self.engine.execution_options(writes=True)
+        self._threads = ThreadPoolExecutor(4, "toolbus-store")
+        try:
+            self._migrate()
+        except StoreError as error:
+            self.close()
+            raise UsageError(f"{error.message} It is at {self.engine.url}.") from None
+
+    def transact(self, work: Callable[[sa.Connection], T], *, writes: bool = True) -> T:
+        """Run work on this thread."""
+        try:
+            with (self._writer if writes else self.engine).begin() as connection:
+                return work(connection)
+        except sa.exc.IntegrityError:
+            raise
+        except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
+            raise StoreError(error) from error
+
+    async def write(self, work: Callable[[sa.Connection], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self.transact, work)
+
+    async def read(self, work: Callable[[sa.Connection], T]) -> T:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._threads, lambda: self.transact(work, writes=False))
+
+    async def rows(self, query: sa.Executable) -> Sequence[sa.Row[Any]]:
+        return await self.read(lambda connection: connection.execute(query).all())
+
+    async def execute(self, statement: sa.Executable, values: Any = None) -> int:
+        """Run one statement that writes, and return how many rows it changed."""
+        return await self.write(lambda connection: connection.execute(statement, values).rowcount)
+
+    def insert(self, table: sa.Table) -> Any:
+        """An INSERT that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
+        return import_module(f"sqlalchemy.dialects.{self.engine.name}").insert(table)
+
+    def upsert(self, table: sa.Table, **values: Any) -> sa.Executable:
+        statement: sa.Executable = (
+            self.insert(table).values(values).on_conflict_do_update(index_elements=list(table.primary_key), set_=values)
+        )
+        return statement
+
+    def close(self) -> None:
+        self._threads.shutdown()
+        self.engine.dispose()
+
+    def _migrate(self) -> None:
+        # Alembic takes longer to import than all the rest, so first see whether it has anything to do.
+        known = [file.name.partition("_")[0] for file in (_MIGRATIONS / "versions").glob("v*.py")]
+        current = self.transact(_revision, writes=False)
+        if current and current not in known:
+            raise UsageError(f"The store at {self.engine.url} was written by a newer toolbus. Upgrade toolbus.")
+        if current != max(known, key=lambda revision: int(revision[1:])):
+            self.transact(_upgrade)
+
+
+def _revision(connection: sa.Connection) -> str | None:
+    exists = sa.inspect(connection).has_table("alembic_version")
+    return connection.scalar(sa.text("SELECT version_num FROM alembic_version")) if exists else None
+
+
+def _upgrade(connection: sa.Connection) -> None:
+    from alembic import command, config
+
+    if connection.dialect.name == "postgresql":
+        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATING)))
+    settings = config.Config(attributes={"connection": connection})
+    settings.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
+    command.upgrade(settings, "head")
+
+
+def _sqlite(path: Path) -> sa.Engine:
+    engine = sa.create_engine(sa.URL.create("sqlite", database=str(path)), connect_args={"timeout": _BUSY_TIMEOUT})
+
+    @sa.event.listens_for(engine, "connect")
+    def prepare(connection: Any, _: object) -> None:
+        connection.isolation_level = None
+        for tries_left in reversed(range(100)):
+            try:
+                connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL")
+                return
+            except connection.OperationalError:  # Switching a new file to WAL does not wait for its lock.
+                if not tries_left:
+                    raise
+                time.sleep(0.01)
+
+    @sa.event.listens_for(engine, "begin")
+    def begin(connection: sa.Connection) -> None:
+        # A transaction that reads and then writes would fail, not wait, if another process wrote in between.
+        connection.exec_driver_sql("BEGIN IMMEDIATE" if connection.get_execution_options().get("writes") else "BEGIN")
+
+    return engine
+
+
+def _postgresql(address: str) -> sa.Engine:
+    try:
+        url = sa.make_url(address).set(drivername="postgresql+psycopg")
+        return sa.create_engine(url, pool_pre_ping=True, pool_timeout=5, connect_args={"connect_timeout": 5})
+    except ImportError:
+        raise UsageError("PostgreSQL needs the cluster extra: install toolbus[cluster].") from None
+    except (sa.exc.ArgumentError, ValueError):
+        raise UsageError("cluster.database must look like postgresql://user:password@host/name.") from None

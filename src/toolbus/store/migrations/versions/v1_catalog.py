@@ -1,0 +1,28 @@
+"""The catalog, its names, and replies kept for idempotency keys."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision, down_revision = "v1", None
+
+
+def upgrade() -> None:
+    op.create_table(
+        "offers",
+        sa.Column("server", sa.String, primary_key=True),
+        sa.Column("fingerprint", sa.String, nullable=False),
+        sa.Column("offer", sa.LargeBinary, nullable=False),
+    )
+    op.create_table(
+        "names",
+        sa.Column("kind", sa.String, primary_key=True),
+        sa.Column("name", sa.String, primary_key=True),
+        sa.Column("id", sa.String, nullable=False),
+    )
+    op.create_table(
+        "replies",
+        sa.Column("key", sa.String, primary_key=True),
+        sa.Column("call", sa.String, nullable=False),
+        sa.Column("reply", sa.LargeBinary),
+        sa.Column("at", sa.Float, nullable=False, index=True),
+    )

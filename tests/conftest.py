@@ -1,0 +1,36 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--data", metavar="DIR", help="a folder of outside data sets; tests that take `data` need it")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--data"):
+        config.hook.pytest_deselected(items=[item for item in items if "data" in item.fixturenames])
+        items[:] = [item for item in items if "data" not in item.fixturenames]
+
+
+@pytest.fixture(scope="session")
+def data(request):
+    return request.config.invocation_params.dir / request.config.getoption("--data")
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """Each test has a state folder of its own, and none of the developer's settings."""
+    for name in [name for name in os.environ if name.startswith("TOOLBUS_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("TOOLBUS_HOME", str(folder := tmp_path_factory.mktemp("home")))
+    return folder
