@@ -1,0 +1,19 @@
+"""The keys of a `builtin: knowledge` server."""
+
+from dataclasses import dataclass
+
+from toolbus.protocol.units import Duration, Size
+
+
+@dataclass(frozen=True)
+class KnowledgeSettings:
+    paths: tuple[str, ...]
+    """The folders to index. Nothing outside them is read."""
+    exclude: tuple[str, ...] = ("node_modules", "__pycache__")
+    """Patterns of files and folders to leave out, matched against the name and the path within the folder."""
+    refresh: Duration = 2.0
+    """How old the last look at the folders may be before a search looks again."""
+    max_file_size: Size = 64 * 2**20
+    """A larger file is left out, and `list_sources` says so."""
+    max_files: int = 200_000
+    """Folders that hold more files to index are refused."""
