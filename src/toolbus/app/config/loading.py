@@ -1,0 +1,168 @@
+"""From a file to settings: variables filled in, paths made absolute, every key checked."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from toolbus.app.config.clients import SERVER_KEYS, Document, Entry, Written, project_folder, translate
+from toolbus.app.config.itself import without_own_command
+from toolbus.app.config.variables import Variables, editor_variables, map_text, read_env, with_braces
+from toolbus.app.settings import Config, Settings
+from toolbus.connections.settings import ServerSettings
+from toolbus.protocol.errors import UsageError
+from toolbus.text.documents import build, read, unknown_key
+
+_OPTIONAL = re.compile(r"\$\{\w+:-\}")
+
+
+def load(path: Path | str) -> Config:
+    """Read our file, or a client's."""
+    path = Path(absolute(str(path), Path.cwd()))
+    return parse(read(path), project_folder(path), path)
+
+
+def parse(data: Any, folder: Path, path: Path | None = None) -> Config:
+    """The same from data. Relative paths start at `folder`, and `path` is the file that the data came from."""
+    document = translate(data, folder := folder.absolute(), path)
+    beside = (path.parent if path else folder) / ".env"
+    values, fix = editor_variables(document.workspace), f"in the environment or in {beside}"
+    for file in dict.fromkeys((folder / ".env", beside)):
+        try:
+            values |= read_env(file) if file.is_file() else {}
+        except UsageError as error:  # The file may be another program's, and no server may need it.
+            fix += f", which was not used ({error})"
+    values |= os.environ
+
+    variables = Variables(values, document.inputs, fix)
+    rest = {}
+    for key, value in document.rest.items():
+        rest[key] = variables.expand(value)
+        if variables.problems:
+            raise UsageError(f"{document.source}: {key}: {variables.problems[0]}")
+    settings = build(Settings, rest, document.source)
+    settings = replace(
+        settings,
+        servers={
+            name: server
+            for name, written in document.servers.items()
+            if (server := _server(document, written, values, fix))
+        },
+        middleware=tuple(_absolute_import(each, folder) for each in settings.middleware),
+    )
+    return without_own_command(Config(settings, path, tuple(document.notes)))
+
+
+def builtin_settings(name: object) -> Any:
+    """The class of a built-in server's own keys."""
+    if name == "device":
+        from toolbus.device.settings import DeviceSettings
+
+        return DeviceSettings
+    if name == "knowledge":
+        from toolbus.knowledge.settings import KnowledgeSettings
+
+        return KnowledgeSettings
+    return None
+
+
+def absolute(path: str, folder: Path) -> str:
+    return os.path.normpath(folder / os.path.expanduser(path))  # Links stay: a virtual environment's python is one.
+
+
+def _server(document: Document, written: Written, values: Mapping[str, str], fix: str) -> ServerSettings | None:
+    entry, source, at = dict(written.entry), document.source, written.at
+    if document.gemini:
+        entry = map_text(entry, lambda text: with_braces(text, values))
+    variables = Variables(values, document.inputs, fix)
+    disabled = variables.expand(entry.pop("disabled", False))
+    if not variables.problems and build(bool, disabled, source, f"{at}.disabled"):
+        return None
+    if entry.get("transport") in ("ws", "websocket", "sdk"):
+        document.notes.append(f"{at} is skipped: toolbus speaks stdio, HTTP and SSE, not {entry['transport']}.")
+        return None
+
+    from_files: dict[str, str] = {}
+    for file in document.names(variables.expand(entry.pop("env_file", None)), f"{at}.env_file"):
+        try:
+            from_files |= read_env(Path(absolute(file, written.folder)))
+        except UsageError as error:
+            variables.problems.append(str(error))
+    variables.values = {**from_files, **values} if from_files else values
+    pairs = {key: _expand_pairs(entry.pop(key, {}), variables) for key in ("env", "headers")}
+    pairs["env"] = from_files | pairs["env"]
+    variables.theirs = pairs["env"]
+    args = variables.expand(entry.pop("args", None))
+    variables.theirs = ()
+    entry = variables.expand(entry) | pairs | {"args": args}
+
+    problem = " ".join(variables.problems) or None
+    try:
+        return replace(_build_server(entry, source, at, written.folder), problem=problem)
+    except UsageError as error:
+        # A reference that was left as written may be all that is wrong, where a number or a choice is wanted.
+        unfilled = [key for key, value in entry.items() if "${" in repr(value) and f"{at}.{key}" in str(error)]
+        if not problem or not unfilled:
+            raise
+        return ServerSettings(command=str(entry.get("command") or "unknown"), problem=problem)
+
+
+def _expand_pairs(pairs: Entry, variables: Variables) -> Entry:
+    """A variable or header that is only `${NAME:-}` is left out when there is nothing to put in it."""
+    expanded: Entry = variables.expand(pairs)
+    return {key: value for key, value in expanded.items() if value or not _OPTIONAL.fullmatch(str(pairs[key]))}
+
+
+def _build_server(entry: Entry, source: str, at: str, folder: Path) -> ServerSettings:
+    if entry.get("cwd") == "~":  # YAML would have it mean nothing.
+        entry["cwd"] = "~"
+    own = {key: entry.pop(key) for key in list(entry) if key not in SERVER_KEYS}
+    server = build(ServerSettings, entry, source, at)
+    for address in filter(None, (server.url, *server.replicas)):
+        if not re.match(r"https?://[^\s/]|.*\$\{", address, re.IGNORECASE):
+            raise UsageError(f"{source}: {at}: an address must start with http:// or https:// and a host.")
+    changes: Entry = {"roots": tuple(each if "://" in each else absolute(each, folder) for each in server.roots)}
+    if server.cwd or server.command:
+        changes["cwd"] = absolute(server.cwd or "", folder)
+    if server.command:
+        changes["command"], *args = _command(server.command, folder, Path(changes["cwd"]))
+        changes["args"] = (*args, *server.args)
+    if server.python:
+        changes["python"] = _absolute_import(server.python, folder)
+    if cls := builtin_settings(server.builtin):
+        known = [each.name for each in fields(cls)]
+        for key in own.keys() - known:
+            raise UsageError(f"{source}: {at}: {unknown_key(key, [*known, *SERVER_KEYS])}")
+        if "paths" in own:
+            own["paths"] = [
+                absolute(each, folder) for each in build(tuple[str, ...], own["paths"], source, f"{at}.paths")
+            ]
+        changes["options"] = build(cls, own, source, at)
+    return replace(server, **changes)
+
+
+def _command(command: str, folder: Path, cwd: Path) -> list[str]:
+    """The program, and its arguments if it was written as one line, which Cursor allows."""
+
+    def locate(program: str) -> str:
+        if not os.path.dirname(program):
+            return program
+        places = [absolute(program, each) for each in (folder, cwd)]
+        return next(filter(os.path.exists, places), places[0])
+
+    try:
+        program, *args = shlex.split(command, posix=os.name != "nt")
+    except ValueError:
+        return [locate(command)]
+    is_line = args and not os.path.exists(locate(command))
+    if is_line and (re.fullmatch(r"[\w.-]+", program) or os.path.isfile(locate(program))):
+        return [locate(program), *args]
+    return [locate(command.strip())]
+
+
+def _absolute_import(target: str, folder: Path) -> str:
+    found = re.fullmatch(r"(.+\.py)(:[\w.]+)?", target)
+    return absolute(found[1], folder) + (found[2] or "") if found else target

@@ -1,0 +1,328 @@
+"""Files that people write: YAML, JSON and TOML, read into data and then into settings.
+
+Every error names the file, the place and the fix. None quotes a value, which may be a secret.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import MISSING, fields, is_dataclass
+from functools import cache
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+
+from toolbus.protocol.errors import UsageError, did_you_mean
+
+T = TypeVar("T")
+
+MAX_BYTES = 64 * 2**20
+MAX_YAML_BYTES = 2**20
+MAX_YAML_VALUES = 200_000  # Counted with aliases expanded.
+MAX_DEPTH = 64
+
+_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|//[^\n]*|/\*[\s\S]*?(?:\*/|\Z)')
+_LAST_COMMA = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|,(?=\s*+[}\]])')
+_MAPPING, _LIST, _SINGLE = "keys with values", "a list", "a single value"
+
+
+class Spelled(str):
+    """An unquoted value such as `1.10`, `007` or `True`, which is its text where text is wanted and else its value."""
+
+    value: Any
+
+
+def read(path: Path) -> Any:
+    """The data in a file, to hand to `build` or `plain`. An empty file holds None."""
+    return loads(text := read_text(path), syntax_of(path, text), str(path))
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise UsageError(f"{path} is larger than {MAX_BYTES >> 20} MB. Is it the right file?")
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
+
+
+def syntax_of(path: Path, text: str) -> str:
+    named = {".yaml": "yaml", ".yml": "yaml", ".toml": "toml", ".json": "json"}.get(path.suffix.lower())
+    return named or ("json" if text.lstrip().startswith(("{", "//", "/*")) else "yaml")
+
+
+def loads(text: str, syntax: str, source: str) -> Any:
+    parser = {"yaml": _yaml, "json": _json, "toml": _toml}[syntax]
+    try:
+        data = parser(text.replace("\r\n", "\n").replace("\r", "\n"), source)
+        level = [data]
+        for _ in range(MAX_DEPTH):
+            inside = (each.values() if isinstance(each, dict) else each for each in level if _shape(each) != _SINGLE)
+            level = [item for items in inside for item in items if isinstance(item, dict | list)]
+        if not level:
+            return data
+    except RecursionError:
+        pass
+    except ValueError:
+        raise UsageError(f"{source}: a number is malformed or too long. Put it in quotes.") from None
+    raise UsageError(f"{source} nests deeper than {MAX_DEPTH} levels, or an alias contains itself. Flatten it.")
+
+
+def strict_json(text: str) -> str:
+    """JSON with its comments and trailing commas blanked out, and everything else where it was."""
+    for pattern in (_COMMENT, _LAST_COMMA):
+        text = pattern.sub(lambda found: found[1] or re.sub(r"[^\n]", " ", found[0]), text)
+    return text
+
+
+def _json(text: str, source: str) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(found := dict(pairs)) < len(pairs):
+            seen = set()
+            for key, _ in pairs:
+                if key in seen and key.strip("/#_ ") not in ("", "comment"):
+                    raise UsageError(f"{source}: the key {key!r} is written twice in one object. Remove one.")
+                seen.add(key)
+        return found
+
+    decode = json.JSONDecoder(object_pairs_hook=unique, parse_float=lambda each: _spelled(each, float(each))).decode
+    try:
+        return decode(text)
+    except json.JSONDecodeError:
+        text = strict_json(text)
+    try:
+        return decode(text) if text.strip() else None
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        fix = _fix(text, error.lineno, cause, "Check the commas, double quotes and brackets there.")
+        raise UsageError(f"{source}, line {error.lineno}, column {error.colno}: {cause}. {fix}") from None
+
+
+def _toml(text: str, source: str) -> Any:
+    import tomllib
+
+    try:
+        return tomllib.loads(text, parse_float=lambda each: _spelled(each, float(each)))
+    except tomllib.TOMLDecodeError as error:
+        line = int(found[1]) if (found := re.search(r"at line (\d+)", str(error))) else text.count("\n") + 1
+        cause = str(error).rpartition(" (at ")[0]
+        fix = _fix(text, line, cause, "Put text in quotes, and write each key and table once.")
+        raise UsageError(f"{source}, line {line}: {cause}. {fix}") from None
+
+
+def _yaml(text: str, source: str) -> Any:
+    from ruamel.yaml import YAML, YAMLError
+
+    if len(text.encode()) > MAX_YAML_BYTES:
+        raise UsageError(f"{source} is larger than the {MAX_YAML_BYTES >> 20} MB allowed for YAML. Write it as JSON.")
+    yaml, budget = YAML(typ="safe", pure=True), iter(range(MAX_YAML_VALUES))
+
+    def refuse(node: Any, why: str) -> UsageError:
+        return UsageError(f"{source}, line {node.start_mark.line + 1}: {why}")
+
+    def convert(node: Any) -> Any:
+        if next(budget, None) is None:
+            raise refuse(node, f"the file holds over {MAX_YAML_VALUES:,} values with its aliases expanded. Use fewer.")
+        kind = str(node.tag).removeprefix("tag:yaml.org,2002:")
+        if kind in ("str", "timestamp", "value", "merge") and node.id == "scalar":
+            return node.value
+        if kind in ("null", "bool", "int", "float"):
+            return _spelled(node.value, yaml.constructor.construct_object(node)) if node.value else None
+        if kind != {"sequence": "seq", "mapping": "map"}.get(node.id):
+            raise refuse(node, "a value that starts with ! is a YAML tag. Put it in quotes.")
+        if kind == "seq":
+            return [convert(each) for each in node.value]
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            if key.id != "scalar":
+                raise refuse(key, "a key must be text. Put a value that starts with { or [ in quotes.")
+            if key.value in own:
+                raise refuse(key, f"the key {key.value!r} is written twice. Remove one.")
+            own[key.value] = convert(value)
+        bases = own.pop("<<", [])
+        for base in bases if isinstance(bases, list) else [bases]:
+            if not isinstance(base, dict):
+                raise refuse(node, "<< merges keys. Give it the alias of a mapping.")
+            own = base | own
+        return own
+
+    try:
+        return None if (root := yaml.compose(text)) is None else convert(root)
+    except (YAMLError, AssertionError, KeyError) as error:
+        mark = getattr(error, "problem_mark", None)
+        line = mark.line + 1 if mark else text.count("\n", 0, getattr(error, "position", 0)) + 1
+        cause = re.sub(r""" (['"])[^<].{3,}\1$""", "", getattr(error, "problem", None) or "this is not YAML text")
+        fix = "Check the indentation, and put quotes around a value that has ${...}, *, @ or ': ' in it."
+        raise UsageError(f"{source}, line {line}: {cause}. {_fix(text, line, cause, fix)}") from None
+
+
+def _fix(text: str, line: int, cause: str, otherwise: str) -> str:
+    written = "".join(text.split("\n")[line - 1 : line])
+    if "\\t" in cause:
+        return "Use spaces, not tabs."
+    if "\\" in written and re.search("escape|hex", cause, re.IGNORECASE):
+        return "Inside double quotes, write each \\ as \\\\, or use / in paths."
+    if odd := re.search("[“”‘’，：\xa0\u3000\u200b\ufeff]", written):
+        return f"The line has the character {odd[0]!r}. Type plain quotes, punctuation and spaces."
+    return otherwise
+
+
+def _spelled(text: str, value: Any) -> Any:
+    if text == json.dumps(value):
+        return value
+    spelled = Spelled(text)
+    spelled.value = value
+    return spelled
+
+
+def plain(data: Any) -> Any:
+    """The data with each `Spelled` as its value."""
+    if isinstance(data, dict):
+        return {key: plain(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return [plain(each) for each in data]
+    return data.value if isinstance(data, Spelled) else data
+
+
+def build(cls: type[T], data: Any, source: str, at: str = "") -> T:
+    """Data as an instance of a dataclass, or of any type made of them. `at` is the data's own key in the file."""
+    try:
+        return cast(T, _fit(cls, data, at))
+    except _Misfit as misfit:
+        where, why = misfit.args
+        raise UsageError(": ".join(filter(None, (source, where, why)))) from None
+
+
+def unknown_key(key: object, known: Iterable[str]) -> str:
+    name, known = re.split("[:=]", str(key))[0], list(known)  # What follows may be a value that lacks its space.
+    if name != key and name in known:
+        return f"write '{name}: ', with a colon and a space, before the value."
+    hint = did_you_mean(name.lower(), known) or f" The keys here are {', '.join(known)}."
+    return f"unknown key {name[:80]!r}.{hint}"
+
+
+class _Misfit(Exception):
+    """A key's path, and what is wrong there."""
+
+
+def _fit(hint: Any, value: Any, at: str) -> Any:
+    origin, inner = get_origin(hint) or hint, get_args(hint)
+    if hint in (Any, object):
+        return plain(value)
+    if origin in (Union, UnionType):
+        return _fit_union(inner, value, at)
+    if type(value) is hint and hint not in (dict, list):
+        return value  # Most files need no more than this, and so never wait for pydantic to be imported.
+    wanted = _shape_of(hint)
+    if wanted == _MAPPING:
+        value = {} if _is_empty(value) else value
+        if not isinstance(value, dict):
+            raise _Misfit(at, f"expected {_MAPPING}, as in {{key: value}}, but found {_shape(value)}.")
+        if is_dataclass(origin):
+            return _fit_dataclass(origin, value, at)
+        key_hint, item_hint = inner or (Any, Any)
+        return {_fit(key_hint, key, at): _fit(item_hint, item, _under(at, key, item)) for key, item in value.items()}
+    if wanted == _LIST:
+        if isinstance(value, dict) and inner and _shape_of(inner[0]) == _SINGLE:
+            raise _Misfit(at, f"expected {_LIST}, as in [a, b], but found {_MAPPING}.")
+        items = value if _shape(value) == _LIST else [] if value is None else [value]
+        return origin(_fit(inner[0] if inner else Any, item, f"{at}[{index}]") for index, item in enumerate(items))
+    if hint is str or (origin is Annotated and inner[0] is str):
+        if value is None:
+            raise _Misfit(at, 'has no value. Give it one, after a colon and a space, or "" for none.')
+        if _shape(value) != _SINGLE:
+            raise _Misfit(at, f"expected text but found {_shape(value)}. Put it in quotes if it is text.")
+        value = _text(value)
+        return value if hint is str else _validate(hint, value, at)
+    if origin is Literal:
+        for choice in inner:
+            if _text(choice) in (_text(value), _text(plain(value))):
+                return choice
+        choices = [_text(choice) for choice in inner]
+        raise _Misfit(at, f"must be one of {', '.join(choices)}.{did_you_mean(_text(value), choices)}")
+    value = plain(value)
+    return _validate(hint, _text(value) if isinstance(value, bool) and hint in (int, float) else value, at)
+
+
+def _fit_dataclass(cls: Any, data: dict[str, Any], at: str) -> Any:
+    hints = _hints(cls)
+    for key in data:
+        if key not in hints:
+            raise _Misfit(at, unknown_key(key, hints))
+    values = {key: _fit(hints[key], item, _under(at, key)) for key, item in data.items() if not _is_empty(item)}
+    for field in fields(cls):
+        if field.init and field.name not in values and field.default is field.default_factory is MISSING:
+            raise _Misfit(at, f"the key {field.name!r} is missing. Add it.")
+    try:
+        return cls(**values)
+    except (ValueError, UsageError) as error:
+        raise _Misfit(at, str(error)) from None
+
+
+def _fit_union(members: tuple[Any, ...], value: Any, at: str) -> Any:
+    if NoneType in members and _is_empty(value):
+        return None
+
+    def aptness(member: Any) -> tuple[bool, bool, int]:
+        shared = len(_hints(member).keys() & value) if is_dataclass(member) and isinstance(value, dict) else 0
+        return member is type(plain(value)), _shape_of(member) == _shape(value), shared
+
+    misfits = []
+    for member in sorted((each for each in members if each is not NoneType), key=aptness, reverse=True):
+        try:
+            return _fit(member, value, at)
+        except _Misfit as misfit:
+            misfits.append(misfit)
+    raise misfits[0]
+
+
+def _validate(hint: Any, value: Any, at: str) -> Any:
+    from pydantic import ValidationError
+
+    try:
+        return _adapter(hint).validate_python(value, extra="forbid")
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise _Misfit(".".join(map(str, (at, *first["loc"]))), first["msg"].removeprefix("Value error, ")) from None
+
+
+@cache
+def _adapter(hint: Any) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(hint)
+
+
+@cache
+def _hints(cls: Any) -> dict[str, Any]:
+    hints = get_type_hints(cls, include_extras=True)
+    return {field.name: hints[field.name] for field in fields(cls) if field.init}
+
+
+def _shape(value: Any) -> str:
+    return _MAPPING if isinstance(value, dict) else _LIST if isinstance(value, list | tuple | set) else _SINGLE
+
+
+def _shape_of(hint: Any) -> str:
+    origin, inner = get_origin(hint) or hint, get_args(hint)
+    if origin is dict or is_dataclass(origin):
+        return _MAPPING
+    return _LIST if origin in (list, set, frozenset) or (origin is tuple and ... in inner) else _SINGLE
+
+
+def _is_empty(value: Any) -> bool:
+    return (value.value if isinstance(value, Spelled) else value) is None
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def _under(at: str, key: object, value: Any = "") -> str:
+    name = re.split("[:=]", str(key))[0] if value is None else key
+    return f"{at}.{name}" if at else str(name)
