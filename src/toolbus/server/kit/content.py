@@ -1,0 +1,139 @@
+"""What a function may return, and how each kind becomes a result."""
+
+import os
+from base64 import b64encode
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from toolbus.protocol.results import Result
+from toolbus.protocol.wire import Json, encode
+from toolbus.server.kit.values import plain
+
+_MAGIC = {b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif", b"ID3": "audio/mpeg", b"OggS": "audio/ogg"}
+
+
+def present(**fields: Any) -> Json:
+    """The fields that have a value."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+class Block:
+    """One block of content. Every kind takes the protocol's annotations: `audience`, `priority`, `lastModified`."""
+
+    def __init__(self, annotations: Json, **fields: Any) -> None:
+        self.json = present(**fields, annotations=annotations or None)
+
+
+class Text(Block):
+    def __init__(self, text: str, **annotations: Any) -> None:
+        super().__init__(annotations, type="text", text=text)
+
+
+class _Media(Block):
+    _usual: str
+
+    def __init__(self, data: bytes | str | os.PathLike[str], mime_type: str | None = None, **annotations: Any) -> None:
+        if isinstance(data, str | os.PathLike):
+            mime_type, data = mime_type or mime_type_of(data), Path(data).read_bytes()
+        mime_type = mime_type or next((kind for start, kind in _MAGIC.items() if data.startswith(start)), self._usual)
+        kind = self._usual.partition("/")[0]
+        super().__init__(annotations, type=kind, data=b64encode(data).decode(), mimeType=mime_type)
+
+
+class Image(_Media):
+    """A picture, from its bytes or its file."""
+
+    _usual = "image/png"
+
+
+class Audio(_Media):
+    """A sound, from its bytes or its file."""
+
+    _usual = "audio/wav"
+
+
+class Embedded(Block):
+    """A resource with its contents: text, bytes, or data to send as JSON."""
+
+    def __init__(self, uri: str, value: Any, mime_type: str | None = None, **annotations: Any) -> None:
+        super().__init__(annotations, type="resource", resource=contents(uri, value, mime_type))
+
+
+class Link(Block):
+    """A resource that the client may read if it wants to."""
+
+    def __init__(
+        self, uri: str, name: str = "", description: str | None = None, mime_type: str | None = None, **annotations: Any
+    ) -> None:
+        about = {"name": name or uri, "description": description, "mimeType": mime_type}
+        super().__init__(annotations, type="resource_link", uri=uri, **about)
+
+
+class Message:
+    """One turn of a prompt, or of a conversation to sample from."""
+
+    def __init__(self, content: Any, role: Literal["user", "assistant"] = "user") -> None:
+        self.json = {"role": role, "content": _block(content)}
+
+
+def mime_type_of(path: str | os.PathLike[str]) -> str | None:
+    from mimetypes import guess_type
+
+    return guess_type(path)[0]
+
+
+def is_content(hint: Any) -> bool:
+    """Whether a return type stands for blocks or a whole result, and not for data."""
+    return (isinstance(hint, type) and issubclass(hint, Block | Result)) or any(map(is_content, get_args(hint)))
+
+
+def _block(value: Any) -> Json:
+    if isinstance(value, Block):
+        return value.json
+    value = plain(value)
+    return {"type": "text", "text": value if type(value) is str else encode(value).decode()}
+
+
+def result(*content: Any, data: Any = None, is_error: bool = False, meta: Json | None = None) -> Result:
+    """A tool's whole result, for when blocks and structured data go together."""
+    blocks = [_block(each) for each in content or ([] if data is None else [data])]
+    return Result(present(content=blocks, structuredContent=plain(data), isError=is_error or None, _meta=meta))
+
+
+def tool_result(value: Any, structured: bool) -> Json:
+    """`structured`: the tool has an output schema. Without one, only an object is also sent as data."""
+    if type(value) is str and not structured:
+        return {"content": [{"type": "text", "text": value}]}
+    if isinstance(value, Result):
+        return dict(value)
+    if value is None or isinstance(value, Block):
+        return {"content": [] if value is None else [value.json]}
+    if isinstance(value, list | tuple) and any(isinstance(each, Block) for each in value):
+        return {"content": [_block(each) for each in value]}
+    data = plain(value)
+    text = {"content": [{"type": "text", "text": data if type(data) is str else encode(data).decode()}]}
+    return text | {"structuredContent": data} if structured or type(data) is dict else text
+
+
+def contents(uri: str, value: Any, mime_type: str | None) -> Json:
+    """One of a resource's contents."""
+    if isinstance(value, Embedded):
+        return dict(value.json["resource"])
+    if isinstance(value, _Media):
+        return {"uri": uri, "mimeType": mime_type or value.json["mimeType"], "blob": value.json["data"]}
+    if isinstance(value, bytes | bytearray):
+        return {"uri": uri, "mimeType": mime_type or "application/octet-stream", "blob": plain(value)}
+    usual = "text/plain" if isinstance(value, str | Text) else "application/json"
+    return {"uri": uri, "mimeType": mime_type or usual, "text": _block(value)["text"]}
+
+
+def messages(value: Any) -> list[Json]:
+    """The turns of a prompt. What is not yet a message is the user's."""
+    return [_message(each).json for each in (value if isinstance(value, list | tuple) else [value])]
+
+
+def _message(value: Any) -> Message:
+    if not (isinstance(value, dict) and value.keys() == {"role", "content"}):
+        return value if isinstance(value, Message) else Message(value)
+    content = value["content"]
+    return Message(Block({}, **content) if isinstance(content, dict) else content, value["role"])

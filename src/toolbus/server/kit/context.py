@@ -1,0 +1,196 @@
+"""What a function can know and do during one call, whichever era its client is from."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Generator
+from dataclasses import dataclass
+from functools import partialmethod
+from math import inf
+from time import monotonic
+from typing import Any, Generic, TypeVar
+
+from toolbus.protocol import endpoint
+from toolbus.protocol.endpoint import Caller, Request
+from toolbus.protocol.errors import ToolError, UsageError
+from toolbus.protocol.results import Result
+from toolbus.protocol.revisions import ELICIT, LOG_LEVELS, ROOTS, SAMPLE
+from toolbus.protocol.schema import Schema
+from toolbus.protocol.sweep import Sweep
+from toolbus.protocol.wire import Json
+from toolbus.server.kit.content import messages, present
+from toolbus.server.kit.forms import form_for
+from toolbus.server.kit.values import plain
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What the user did: `accept`, `decline` or `cancel`. It is true only if they accepted, and did not say no."""
+
+    action: str
+    data: Any = None
+
+    def __bool__(self) -> bool:
+        return self.action == "accept" and self.data is not False
+
+
+@dataclass(frozen=True)
+class Question(Generic[T]):
+    """Await it for its answer, or give several to `Context.ask`."""
+
+    ctx: "Context"
+    key: str
+    request: Json
+    read: Callable[[Json], T]
+
+    def __await__(self) -> Generator[Any, None, T]:
+        answer: T = (yield from self.ctx.ask(self).__await__())[0]
+        return answer
+
+
+class _Sent:
+    """A notice is queued at once. Awaiting it is allowed, and changes nothing."""
+
+    def __await__(self) -> Generator[None, None, None]:
+        yield from ()
+
+
+class Context:
+    """Name it as a parameter's type, and the function gets one. It may be used from the thread of a sync function."""
+
+    cancelled = False
+    """Whether the caller has left or the time is up. An async function is interrupted; a sync one should look here."""
+    _asked = 0
+    _asking = 0
+    _left = 0.0  # Seconds that were left when the clock stopped.
+    _timed_out = False
+    _ended = False
+    _pending: tuple[asyncio.Future[Any], ...] = ()  # What a sync function is waiting for.
+
+    def __init__(self, request: Request, raw: endpoint.Context, state: Any, clock: "Sweep[Context]") -> None:
+        self.request, self.raw, self._clock = request, raw, clock
+        self.state = state
+        """What the lifespan yielded."""
+        self._task: asyncio.Task[Any] = asyncio.current_task()  # type: ignore[assignment]
+
+    @property
+    def caller(self) -> Caller:
+        return self.raw.caller
+
+    @property
+    def client(self) -> Json:
+        """The client's own word for its name and version."""
+        return self.raw.client or {}
+
+    def supports(self, capability: str) -> bool:
+        """Whether the client offers `elicitation`, `sampling` or `roots`."""
+        return isinstance(self.raw.capabilities.get(capability), dict)
+
+    def progress(self, progress: float, total: float | None = None, message: str | None = None) -> _Sent:
+        return self._send(self.raw.progress, present(progress=progress, total=total, message=message))
+
+    def log(self, level: str, data: Any, logger: str | None = None) -> _Sent:
+        """Send the client a log message, if it wants those of this level."""
+        if level not in LOG_LEVELS:
+            raise UsageError(f"{level!r} is not a log level. Use one of {', '.join(LOG_LEVELS)}.")
+        return self._send(self.raw.log, present(level=level, logger=logger) | {"data": plain(data)})
+
+    report_progress = progress
+    debug, info = partialmethod(log, "debug"), partialmethod(log, "info")
+    warning, error = partialmethod(log, "warning"), partialmethod(log, "error")
+
+    def _send(self, send: Callable[[Json], None], params: Json) -> _Sent:
+        if self._ended:
+            pass
+        elif asyncio._get_running_loop() is (loop := self._task.get_loop()):
+            send(params)
+        else:
+            loop.call_soon_threadsafe(self._send, send, params)
+        return _Sent()
+
+    def elicit(self, message: str, response_type: Any = None, *, key: str | None = None) -> Question[Answer]:
+        """Ask the user for a value of a type or of a JSON Schema, for one of a list of strings, or just to agree."""
+        schema, load = form_for(response_type)
+
+        def read(reply: Json) -> Answer:
+            if (action := reply.get("action")) != "accept":
+                return Answer("decline" if action == "decline" else "cancel")
+            content = reply.get("content") or {}
+            try:
+                if problems := Schema(schema).problems(content):
+                    raise ValueError("; ".join(problems))
+                return Answer("accept", load(content))
+            except ValueError as error:
+                raise ToolError(f"The user's answer does not fit the question: {error}") from None
+
+        return self._question(key, ELICIT, {"message": message, "requestedSchema": schema}, read)
+
+    def visit(self, message: str, url: str, *, key: str | None = None) -> Question[Answer]:
+        """Ask the user to open a page, for what must not pass through the client, such as a password."""
+        params = {"mode": "url", "message": message, "url": url}
+        return self._question(key, ELICIT, params, lambda reply: Answer(str(reply.get("action"))))
+
+    def sample(
+        self, prompt: Any, *, system: str | None = None, max_tokens: int = 1024, key: str | None = None, **params: Any
+    ) -> Question[Result]:
+        """Ask the client's model. `params` are the protocol's own, such as `temperature`."""
+
+        def read(reply: Json) -> Result:
+            content = reply.get("content")
+            return Result(reply, content=content if isinstance(content, list) else [content])
+
+        params = present(messages=messages(prompt), systemPrompt=system, maxTokens=max_tokens) | params
+        return self._question(key, SAMPLE, params, read)
+
+    def roots(self, *, key: str | None = None) -> Question[list[Json]]:
+        """Ask which folders the client works in: each has a `uri`, and may have a `name`."""
+        return self._question(key, ROOTS, {}, lambda reply: list(reply.get("roots") or ()))
+
+    def _question(self, key: str | None, method: str, params: Json, read: Callable[[Json], T]) -> Question[T]:
+        self._asked += 1
+        return Question(self, key or f"question{self._asked}", {"method": method, "params": params}, read)
+
+    async def ask(self, *questions: Question[Any]) -> list[Any]:
+        """Put several questions in one round. The function stays where it is, and its timeout stands still."""
+        requests = {question.key: question.request for question in questions}
+        if len(requests) < len(questions):
+            raise UsageError("Questions that are asked together need different keys.")
+        if not self._asking:
+            self._left = self._clock.due.pop(self, inf) - monotonic()
+        self._asking += 1
+        try:
+            replies = await self.raw.ask(requests)
+        finally:
+            self._asking -= 1
+            if not (self._asking or self._ended):
+                self._clock.watch(self, monotonic() + self._left)
+        return [question.read(replies[question.key]) for question in questions]
+
+    def wait(self, awaitable: Question[T] | Coroutine[Any, Any, T]) -> T:
+        """How a sync function awaits: `ctx.wait(ctx.elicit("Go on?"))`."""
+        if asyncio._get_running_loop() is (loop := self._task.get_loop()):
+            raise UsageError("ctx.wait is for sync functions. In an async one, use await.")
+
+        async def while_the_call_lasts() -> T:
+            pending = asyncio.ensure_future(awaitable)
+            self._pending = (*(each for each in self._pending if not each.done()), pending)
+            if self._ended:
+                pending.cancel()
+            return await pending
+
+        return asyncio.run_coroutine_threadsafe(while_the_call_lasts(), loop).result()
+
+    def _begin(self, timeout: float) -> None:
+        self._clock.watch(self, monotonic() + timeout)
+
+    def _expire(self) -> None:
+        self._timed_out = self.cancelled = True
+        self._task.cancel()
+
+    def _end(self) -> None:
+        self._ended = True
+        self._clock.due.pop(self, None)
+        for pending in self._pending:
+            pending.cancel()
+        if self._timed_out:
+            self._task.uncancel()

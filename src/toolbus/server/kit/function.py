@@ -1,0 +1,89 @@
+"""Running an author's function: on the loop or in a thread, within its limits, with its failures sorted."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any
+
+from toolbus.protocol.errors import LIMITED, REFUSAL, McpError, ToolError
+from toolbus.protocol.wire import Json
+from toolbus.server.kit.context import Context
+from toolbus.server.kit.signature import Signature
+from toolbus.server.kit.threads import Threads
+from toolbus.telemetry.errors import reported
+
+THREADS = 64  # For a sync function with no `concurrency` of its own.
+MAX_WAITING = 1000  # Calls of one function that wait for their turn.
+
+
+class Refusal(Exception):
+    """The platform said no: permission denied, locked, suspended. The server is well, and the caller reads why."""
+
+
+class Function:
+    """`target` is the function, or `module:function` to import on the first call."""
+
+    def __init__(self, target: Callable[..., Any] | str, name: str, timeout: float, concurrency: int | None) -> None:
+        self.name, self.timeout, self._concurrency = name, timeout, concurrency
+        self._target = target
+        self._threads = Threads(name, concurrency or THREADS)
+        self._turns: asyncio.Semaphore | None = None
+        self._calls = 0
+        self.signature: Signature | None = None
+        if not isinstance(target, str):
+            self._adopt(target)
+
+    def _adopt(self, function: Callable[..., Any]) -> Signature:
+        self._function, self._run = function, self._in_thread
+        if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
+            self._run = self._in_turn if self._concurrency else self._on_loop
+        self.signature = Signature(function)
+        return self.signature
+
+    async def call(self, arguments: Json, ctx: Context, finish: Callable[[Any], Json]) -> Json:
+        """The finished result. Raises `ToolError` or `McpError`, and nothing else unless it is cancelled."""
+        ctx._begin(self.timeout)
+        try:
+            signature = self.signature or await self._threads.run(lambda: self._adopt(resolve_name(str(self._target))))
+            return finish(await self._run(signature.bind(self.name, arguments, ctx)))
+        except (ToolError, McpError):
+            raise
+        except asyncio.CancelledError as error:
+            ctx.cancelled = True
+            if ctx._task.cancelling() > ctx._timed_out:
+                raise
+            problem = f"timed out after {self.timeout:g} s" if ctx._timed_out else "was cancelled from within"
+            raise reported(error, f"{self.name} {problem}") from None
+        except (Refusal, PermissionError) as error:
+            reason = " ".join(str(error).split()).rstrip(".") if isinstance(error, Refusal) else "Permission denied"
+            raise reported(error, f"{self.name} was refused: {reason}", {REFUSAL: True}) from None
+        except (Exception, SystemExit) as error:
+            raise reported(error, f"{self.name} failed with {type(error).__name__}") from None
+        finally:
+            ctx._end()
+
+    def _on_loop(self, arguments: Json) -> Awaitable[Any]:
+        started: Awaitable[Any] = self._function(**arguments)
+        return started
+
+    async def _in_turn(self, arguments: Json) -> Any:
+        self._admit(self._calls)
+        if not self._calls or self._turns is None:  # A semaphore belongs to one loop, and a server may outlive that.
+            self._turns = asyncio.Semaphore(self._concurrency or 1)
+        self._calls += 1
+        try:
+            async with self._turns:
+                return await self._function(**arguments)
+        finally:
+            self._calls -= 1
+
+    async def _in_thread(self, arguments: Json) -> Any:
+        self._admit(self._threads.unfinished)
+        value = await self._threads.run(partial(self._function, **arguments))
+        return await value if inspect.isawaitable(value) else value  # A plain wrapper around an async function.
+
+    def _admit(self, calls: int) -> None:
+        if calls >= (self._concurrency or THREADS) + MAX_WAITING:
+            raise McpError(LIMITED, f"{self.name} has {MAX_WAITING} calls waiting already. Try again later.")

@@ -1,0 +1,253 @@
+"""From a type hint to its JSON Schema, and to the function that turns JSON which fits it into that type.
+
+The libraries that do this are compiled, or take longer to import than a whole server takes to start. So the standard
+library's hints are read here, and whatever involves pydantic is handed to pydantic.
+"""
+
+import dataclasses
+import inspect
+from collections import abc, deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from enum import Enum
+from functools import cache
+from types import UnionType
+from typing import Annotated, Any, Literal, NamedTuple, NotRequired, Required, TypeVar, Union, get_args, get_origin
+from typing import get_type_hints as hints_of
+
+from toolbus.protocol.errors import UsageError
+from toolbus.protocol.schema import Schema
+from toolbus.protocol.wire import Json, decode, encode
+from toolbus.server.kit.values import SCALARS, Load, is_pydantic, plain, string_format
+
+REQUIRED: Any = inspect.Parameter.empty
+OPTIONAL: Any = object()  # May be left out, and has no default to show.
+_JSON_TYPES = {str: "string", int: "integer", bool: "boolean", float: "number"}
+
+
+class Shape(NamedTuple):
+    schema: Json
+    load: Load | None = None  # None: the JSON is already the value.
+
+
+class Field(NamedTuple):
+    name: str
+    hint: Any
+    default: Any = REQUIRED
+    description: str | None = None
+
+
+class Shapes:
+    """Reads the hints of one schema, and gathers the definitions that they share."""
+
+    def __init__(self, output: bool = False) -> None:
+        self._output = output
+        self._definitions: Json = {}
+        self._named: dict[Any, Shape] = {}
+        self._recursive: set[Any] = set()
+
+    def whole(self, schema: Json) -> Json:
+        """A schema that stands alone, with its type at the top."""
+        if name := schema.get("$ref", "").removeprefix("#/$defs/"):
+            schema = self._definitions[name] | {key: value for key, value in schema.items() if key != "$ref"}
+        return schema | {"$defs": self._definitions} if self._definitions else schema
+
+    def of(self, hint: Any) -> Shape:
+        origin, args = get_origin(hint) or hint, get_args(hint)
+        if hint in (Any, object, REQUIRED) or isinstance(hint, TypeVar):
+            return Shape({})
+        if origin is Annotated:
+            return self._annotated(args[0], args[1:])
+        if origin in (Required, NotRequired) or hasattr(hint, "__supertype__"):
+            return self.of(args[0] if args else hint.__supertype__)
+        if origin in (Union, UnionType):
+            return self._union(args)
+        if origin is Literal:
+            return _choice(args)
+        if hasattr(origin, "__value__"):  # A `type` statement.
+            return self._once(origin, lambda: self.of(origin.__value__))
+        if hint is None or isinstance(origin, type):
+            return self._class(origin or type(None), args, hint)
+        raise UsageError(f"{hint!r} has no JSON Schema")
+
+    def _class(self, kind: type, args: tuple[Any, ...], hint: Any) -> Shape:
+        if kind in SCALARS:
+            return Shape(*SCALARS[kind])
+        if is_pydantic(kind) or hasattr(kind, "__pydantic_fields__"):
+            return self._pydantic(hint)
+        if issubclass(kind, Enum):
+            return _choice(kind)
+        if format := string_format(kind):
+            return Shape({"type": "string", "format": format}, kind)
+        if dataclasses.is_dataclass(kind) or hasattr(kind, "__required_keys__") or hasattr(kind, "_fields"):
+            return self._once(kind, lambda: self._instance(kind))
+        if issubclass(kind, abc.Mapping):
+            return self._mapping(*args if len(args) == 2 else (Any, Any))
+        if kind is tuple and args and args[-1] is not ...:
+            return self._tuple([self.of(each) for each in args])
+        if kind in (list, tuple, set, frozenset, deque, abc.Sequence, abc.Set, abc.Collection, abc.Iterable):
+            return _array(list if inspect.isabstract(kind) else kind, self.of(args[0] if args else Any))
+        raise UsageError(f"{kind.__name__} has no JSON Schema")
+
+    def record(self, fields: Iterable[Field], others: bool = False) -> Shape:
+        """An object with these fields, loaded as a dict."""
+        properties, required, loads = {}, [], {}
+        for name, hint, default, description in fields:
+            try:
+                schema, load = self.of(hint)
+            except UsageError as error:
+                raise UsageError(f"{name}: {error}") from None
+            properties[name] = ({"description": description} if description else {}) | schema
+            if default is REQUIRED:
+                required.append(name)
+            elif default is not OPTIONAL:
+                with suppress(TypeError):
+                    properties[name]["default"] = plain(default)
+            if load:
+                loads[name] = load
+        schema = {"type": "object", "properties": properties} | ({"required": required} if required else {})
+        schema |= {} if others or self._output else {"additionalProperties": False}
+        return Shape(schema, (lambda value: _load_fields(loads, value)) if loads else None)
+
+    def _instance(self, kind: type) -> Shape:
+        schema, load = self.record(_fields_of(kind, self._output))
+        if kind.__doc__ and not kind.__doc__.startswith(f"{kind.__name__}("):  # Not the one that Python makes up.
+            schema["description"] = inspect.cleandoc(kind.__doc__)
+        return Shape(schema, lambda value: kind(**load(value) if load else value))
+
+    def _once(self, kind: Any, read: Callable[[], Shape]) -> Shape:
+        """Read a named type. It is written out in place, unless it holds itself."""
+        if kind in self._named:
+            self._recursive.add(kind)
+            return self._named[kind]
+        taken = {*self._definitions, *(each.schema.get("$ref", "").rpartition("/")[2] for each in self._named.values())}
+        name = kind.__name__ + (str(len(taken)) if kind.__name__ in taken else "")
+        self._named[kind] = Shape({"$ref": f"#/$defs/{name}"}, lambda value: shape.load(value) if shape.load else value)
+        shape = read()
+        if kind in self._recursive:
+            self._definitions[name] = shape.schema
+        else:
+            self._named[kind] = shape
+        return self._named[kind]
+
+    def _annotated(self, hint: Any, notes: tuple[Any, ...]) -> Shape:
+        """A string is a description, and a dict is more of the schema."""
+        theirs = [note for note in notes if is_pydantic(note)]
+        schema, load = self._pydantic(Annotated[hint, *theirs]) if theirs else self.of(hint)
+        for note in notes:
+            if isinstance(note, str | dict):
+                schema = schema | ({"description": note} if isinstance(note, str) else note)
+        return Shape(schema, load)
+
+    def _union(self, hints: tuple[Any, ...]) -> Shape:
+        arms = [self.of(hint) for hint in hints]
+        exact = [hint for hint in hints if hint in (str, int, float, bool, type(None))]
+        checks = cache(lambda: [Schema(self.whole(arm.schema)).accepts for arm in arms])
+
+        def load(value: Any) -> Any:
+            if type(value) in exact:
+                return value
+            failure = ValueError("it is none of the types that are allowed")
+            for arm, accepts in zip(arms, checks(), strict=True):
+                try:
+                    if accepts(value):
+                        return arm.load(value) if arm.load else value
+                except ValueError as error:
+                    failure = error
+            raise failure
+
+        return Shape({"anyOf": [arm.schema for arm in arms]}, load if any(arm.load for arm in arms) else None)
+
+    def _mapping(self, key_hint: Any, value_hint: Any) -> Shape:
+        keys, values = self.of(key_hint), self.of(value_hint)
+        schema = {"type": "object"} | ({"additionalProperties": values.schema} if values.schema else {})
+        if not keys.load and not values.load:
+            return Shape(schema)
+        key, item = keys.load or _same, values.load or _same
+        return Shape(schema, lambda value: {key(from_text(keys.schema, name)): item(value[name]) for name in value})
+
+    def _tuple(self, items: list[Shape]) -> Shape:
+        size = {"minItems": len(items), "maxItems": len(items)}
+        schema = {"type": "array", "prefixItems": [item.schema for item in items], **size}
+        loads = [item.load or _same for item in items]
+        return Shape(schema, lambda value: tuple(load(each) for load, each in zip(loads, value, strict=True)))
+
+    def _pydantic(self, hint: Any) -> Shape:
+        from pydantic import TypeAdapter, ValidationError
+
+        adapter: TypeAdapter[Any] = TypeAdapter(hint)
+        mode: Any = "serialization" if self._output else "validation"
+        schema, suffix = adapter.json_schema(mode=mode), ""
+        if any(self._definitions.get(name, own) != own for name, own in schema.get("$defs", {}).items()):
+            suffix = str(len(self._definitions))
+            schema = adapter.json_schema(mode=mode, ref_template=f"#/$defs/{{model}}{suffix}")
+        self._definitions.update({name + suffix: own for name, own in schema.pop("$defs", {}).items()})
+
+        def load(value: Any) -> Any:
+            try:
+                return adapter.validate_json(encode(value))
+            except ValidationError as error:
+                problems = (": ".join([*map(str, each["loc"]), each["msg"]]) for each in error.errors()[:5])
+                raise ValueError("; ".join(problems)) from None
+
+        return Shape(schema, load)
+
+
+def from_text(schema: Json, text: Any) -> Any:
+    """What a string stands for where only strings can travel: in a key, a URI or a prompt's arguments."""
+    if not isinstance(text, str) or any(arm.get("type", "string") == "string" for arm in schema.get("anyOf", [schema])):
+        return text
+    try:
+        return decode(text.encode())
+    except ValueError:
+        return text
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _choice(options: Iterable[Any]) -> Shape:
+    options = list(options)
+    values = plain(options)
+    kinds = {_JSON_TYPES.get(type(value)) for value in values}
+    schema = ({"type": kinds.pop()} if len(kinds) == 1 and None not in kinds else {}) | {"enum": values}
+    return Shape(schema, lambda value: options[values.index(value)])
+
+
+def _array(kind: type, item: Shape) -> Shape:
+    schema, load = {"type": "array", "items": item.schema}, item.load
+    return Shape(schema, (lambda value: kind(map(load, value))) if load else None if kind is list else kind)
+
+
+def _fields_of(kind: Any, output: bool) -> list[Field]:
+    hints = hints_of(kind, localns={kind.__name__: kind}, include_extras=True)
+    if dataclasses.is_dataclass(kind):
+        return [
+            Field(field.name, hints[field.name], _default_of(field), field.metadata.get("description"))
+            for field in dataclasses.fields(kind)
+            if field.init or output
+        ]
+    if hasattr(kind, "_fields"):
+        return [Field(name, hints.get(name, Any), kind._field_defaults.get(name, REQUIRED)) for name in kind._fields]
+    # `__required_keys__` misses the markers in annotations that are strings.
+    needed = {name for name in kind.__required_keys__ if get_origin(hints[name]) is not NotRequired}
+    needed |= {name for name, hint in hints.items() if get_origin(hint) is Required}
+    return [Field(name, hint, REQUIRED if name in needed else OPTIONAL) for name, hint in hints.items()]
+
+
+def _default_of(field: dataclasses.Field[Any]) -> Any:
+    if field.default is not dataclasses.MISSING:
+        return field.default
+    return REQUIRED if field.default_factory is dataclasses.MISSING else OPTIONAL
+
+
+def _load_fields(loads: dict[str, Load], value: Json) -> Json:
+    loaded = dict(value)
+    for name, load in loads.items():
+        if name in loaded:
+            try:
+                loaded[name] = load(loaded[name])
+            except (ValueError, ArithmeticError) as error:
+                raise ValueError(f"{name}: {str(error)[:300]}") from None
+    return loaded

@@ -1,0 +1,259 @@
+"""The four things that a server offers: how each is listed, and how it is used."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import Any, ClassVar, TypedDict
+
+from toolbus.protocol.errors import (
+    INVALID_PARAMS,
+    MISSING_CAPABILITY,
+    McpError,
+    ToolError,
+    UsageError,
+    did_you_mean,
+    not_found,
+)
+from toolbus.protocol.headers import check_param_headers, marks_of
+from toolbus.protocol.results import Result
+from toolbus.protocol.revisions import PROMPT, RESOURCE, TEMPLATE, TOOL, Kind
+from toolbus.protocol.schema import Schema
+from toolbus.protocol.templates import UriTemplate
+from toolbus.protocol.units import seconds
+from toolbus.protocol.wire import Json
+from toolbus.server.kit.content import Embedded, contents, messages, present, tool_result
+from toolbus.server.kit.context import Context
+from toolbus.server.kit.function import Function
+from toolbus.server.kit.hints import from_text
+from toolbus.telemetry.errors import reported
+
+Target = Callable[..., Any] | str
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+_LEAVES_ITS_FOLDER = re.compile(r"^[/\\]|^[A-Za-z]:[/\\]|(^|[/\\])\.\.($|[/\\])|\0")
+_HINTS = {
+    "read_only": "readOnlyHint",
+    "idempotent": "idempotentHint",
+    "destructive": "destructiveHint",
+    "open_world": "openWorldHint",
+}
+
+
+class Options(TypedDict, total=False):
+    name: str
+    title: str
+    description: str
+    icons: Sequence[str | Json]
+    tags: Iterable[str]
+    meta: Json
+    timeout: float | str
+    concurrency: int
+    enabled: bool
+    when: Callable[[Context], object]
+    needs: Sequence[str]
+
+
+class ToolOptions(Options, total=False):
+    input_schema: Json
+    output_schema: Json | None
+    annotations: Json
+    read_only: bool
+    idempotent: bool
+    destructive: bool
+    open_world: bool
+    aliases: Iterable[str]
+
+
+class ResourceOptions(Options, total=False):
+    mime_type: str
+    annotations: Json
+    any_path: bool
+
+
+def icons_of(icons: Sequence[str | Json] | None) -> list[Json] | None:
+    return [{"src": icon} if isinstance(icon, str) else icon for icon in icons or ()] or None
+
+
+def _words(words: Iterable[str] | None) -> list[str]:
+    return [words] if isinstance(words, str) else sorted(words or ())
+
+
+class Item:
+    """Raises `UsageError` if the options or the function cannot be used."""
+
+    kind: ClassVar[Kind]
+    _options: ClassVar[type] = Options
+
+    def __init__(self, target: Target, options: Json) -> None:
+        known = self._options.__annotations__
+        for option in options.keys() - known.keys():
+            raise UsageError(f"A {self.kind.noun} has no option {option!r}.{did_you_mean(option, known)}")
+        own = target.rpartition(":")[2] if isinstance(target, str) else getattr(target, "__name__", None)
+        self.name: str = options.get("name") or own or ""
+        if not self.name:
+            raise UsageError(f"{target!r} has no name of its own. Give it one with name=.")
+        self.enabled: bool = options.get("enabled", True)
+        self.tags, self.needs = _words(options.get("tags")), _words(options.get("needs"))
+        self.completers: dict[str, Function] = {}
+        self._when = options.get("when")
+        self.conditional = bool(self._when or self.needs)
+        try:
+            self.function = Function(target, self.name, seconds(options["timeout"]), _concurrency(options))
+            self._describe(options)
+        except ValueError as error:
+            raise UsageError(f"The {self.kind.noun} {self.name!r} cannot be added: {error}.") from None
+
+    def _describe(self, options: Json) -> None:
+        signature = self.function.signature
+        if signature is None and "input_schema" not in options:
+            raise ValueError("only a tool with an input_schema can be named as module:function")
+        self.input: Json = options.get("input_schema") or (signature.schema if signature else {"type": "object"})
+        ours = {"toolbus/tags": self.tags or None, "toolbus/aliases": _words(options.get("aliases")) or None}
+        self.listing = present(
+            name=self.name,
+            title=options.get("title"),
+            description=options.get("description") or (signature and signature.description) or None,
+            icons=icons_of(options.get("icons")),
+            annotations=options.get("annotations"),
+            mimeType=options.get("mime_type"),
+            _meta=options.get("meta", {}) | present(**ours) or None,
+        )
+
+    @property
+    def key(self) -> str:
+        return str(self.listing[self.kind.key])
+
+    @cached_property
+    def _schema(self) -> Schema:
+        return Schema(self.input)
+
+    def visible(self, ctx: Context) -> bool:
+        if not (self.enabled and self.conditional):
+            return self.enabled
+        # A modern list may not depend on the client's capabilities, so there `needs` refuses the call instead.
+        if ctx.raw.session and not all(map(ctx.supports, self.needs)):
+            return False
+        try:
+            return not self._when or bool(self._when(ctx))
+        except Exception as error:
+            reported(error, f"The condition of {self.name} failed, so it is hidden")
+            return False
+
+    def _require(self, ctx: Context) -> None:
+        if missing := [name for name in self.needs if not ctx.supports(name)]:
+            message = f"{self.name} needs a client that supports {' and '.join(missing)}."
+            raise McpError(MISSING_CAPABILITY, message, {"requiredCapabilities": {name: {} for name in missing}})
+
+    async def _call_with_text(self, texts: Json, ctx: Context, finish: Callable[[Any], Json]) -> Json:
+        """Only a tool has a result that can say "error", so here a `ToolError` is the peer's to read."""
+        self._require(ctx)
+        known = self.input["properties"]
+        arguments = {name: from_text(known.get(name, {}), text) for name, text in texts.items()}
+        try:
+            self._schema.check_arguments(self.name, arguments)
+            return await self.function.call(arguments, ctx, finish)
+        except ToolError as error:
+            raise McpError(INVALID_PARAMS, str(error)) from None
+
+    def choices(self, argument: str) -> list[str]:
+        """The values that an argument's type allows, if it is an enum or a literal."""
+        schema = self.input.get("properties", {}).get(argument, {})
+        return [str(value) for arm in schema.get("anyOf", [schema]) for value in arm.get("enum", ())]
+
+
+def _concurrency(options: Json) -> int | None:
+    if (limit := options.get("concurrency")) is not None and (type(limit) is not int or limit < 1):
+        raise ValueError("concurrency must be a whole number, at least 1")
+    return limit
+
+
+class Tool(Item):
+    kind, _options = TOOL, ToolOptions
+
+    def _describe(self, options: Json) -> None:
+        super()._describe(options)
+        if not _TOOL_NAME.fullmatch(self.name):
+            raise ValueError("a name is 1 to 128 of A-Z, a-z, 0-9, _, . and -; choose one with name=")
+        if not isinstance(self.input, dict) or self.input.get("type") != "object":
+            raise ValueError('its input_schema must have "type": "object"')
+        signature = self.function.signature
+        self._output = options.get("output_schema", signature and signature.output_schema())
+        for given in filter(None, (options.get("input_schema"), options.get("output_schema"))):
+            Schema(given)  # A schema written by hand may be wrong, and now is the time to hear of it.
+        hints = options.get("annotations", {}) | {
+            hint: options[name] for name, hint in _HINTS.items() if name in options
+        }
+        self.listing |= present(inputSchema=self.input, outputSchema=self._output, annotations=hints or None)
+        self._marks = marks_of(self.input)
+
+    @cached_property
+    def _output_schema(self) -> Schema:
+        return Schema(self._output)
+
+    def check(self, arguments: Json, ctx: Context) -> None:
+        if self._marks and ctx.raw.headers is not None:
+            check_param_headers(self._marks, arguments, ctx.raw.headers)
+        if self.needs:
+            self._require(ctx)
+        self._schema.check_arguments(self.name, arguments)
+
+    def finish(self, value: Any) -> Json:
+        result = tool_result(value, self._output is not None)
+        if self._output is not None and not result.get("isError"):
+            if not self._output_schema.accepts(data := result.get("structuredContent")):
+                problems = "; ".join(self._output_schema.problems(data))
+                raise reported(TypeError(problems), f"{self.name} returned what its output schema does not allow")
+        return result
+
+
+class Prompt(Item):
+    kind = PROMPT
+
+    def _describe(self, options: Json) -> None:
+        super()._describe(options)
+        self.listing["arguments"] = [
+            present(name=name, description=schema.get("description"), required=name in self.input.get("required", ()))
+            for name, schema in self.input["properties"].items()
+        ]
+
+    async def get(self, arguments: Json, ctx: Context) -> Json:
+        return await self._call_with_text(arguments, ctx, self._finish)
+
+    def _finish(self, value: Any) -> Json:
+        if isinstance(value, Result):
+            return dict(value)
+        return present(description=self.listing.get("description"), messages=messages(value))
+
+
+class Resource(Item):
+    kind, _options = RESOURCE, ResourceOptions
+
+    def __init__(self, uri: str, target: Target, options: Json) -> None:
+        if not isinstance(uri, str) or ":" not in uri:
+            raise UsageError('A resource needs a URI with a scheme, as in @server.resource("notes://today").')
+        super().__init__(target, options)
+        self.listing[self.kind.key] = uri
+        self.template, self._any_path = UriTemplate(uri), options.get("any_path")
+        names = set(self.template.names)
+        for name in set(self.input.get("required", ())) - names:
+            raise UsageError(f"{self.name}() needs {name!r}, which is not in {uri}. Add {{{name}}}, or a default.")
+        for name in names - self.input["properties"].keys() if "additionalProperties" in self.input else ():
+            raise UsageError(f"{uri} has {{{name}}}, but {self.name}() has no such parameter.")
+
+    async def read(self, uri: str, variables: Json, ctx: Context) -> Json:
+        if not self._any_path and any(map(_LEAVES_ITS_FOLDER.search, variables.values())):
+            raise McpError(INVALID_PARAMS, "A part of this URI is an absolute path, or climbs with '..'.")
+
+        def finish(value: Any) -> Json:
+            if value is None:
+                raise not_found("resource", uri)
+            if isinstance(value, Result):
+                return dict(value)
+            several = isinstance(value, list) and value and all(isinstance(each, Embedded) for each in value)
+            parts = value if several else [value]
+            return {"contents": [contents(uri, each, self.listing.get("mimeType")) for each in parts]}
+
+        return await self._call_with_text(variables, ctx, finish)
+
+
+class Template(Resource):
+    kind = TEMPLATE

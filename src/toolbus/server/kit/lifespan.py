@@ -1,0 +1,73 @@
+"""A server's set-up, background jobs and tear-down: once, however many transports and clients share it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+
+from toolbus.protocol.errors import UsageError
+from toolbus.telemetry.errors import reported
+
+
+class Jobs:
+    """Background tasks that end together. One that fails is logged, and takes nothing else with it."""
+
+    def __init__(self) -> None:
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def start(self, jobs: Iterable[Callable[[], Awaitable[object]]]) -> None:
+        self._tasks += [asyncio.create_task(self._run(job)) for job in jobs]
+
+    @staticmethod
+    async def _run(job: Callable[[], Awaitable[object]]) -> None:
+        try:
+            await job()
+        except Exception as error:
+            reported(error, "A background job failed")
+
+    async def stop(self) -> None:
+        tasks, self._tasks = self._tasks, []
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class Shared:
+    """A context that its first user enters and its last one leaves. A task of its own does both, as anyio requires."""
+
+    def __init__(self, context: Callable[[], AbstractAsyncContextManager[object]]) -> None:
+        self._context = context
+        self._users = 0
+        self._task: asyncio.Task[None] | None = None
+
+    @asynccontextmanager
+    async def use(self) -> AsyncIterator[None]:
+        loop = asyncio.get_running_loop()
+        if self._task and not self._task.done() and self._task.get_loop() is not loop:
+            raise UsageError("This server is already running on another thread. Reach it by its URL.")
+        while self._task and not self._task.done() and not self._users:
+            await asyncio.wait([self._task])  # The last user's tear-down comes first.
+        if self._task is None or self._task.done():
+            self._entered: asyncio.Future[None] = loop.create_future()
+            self._released = asyncio.Event()
+            self._task = asyncio.create_task(self._hold())
+        task = self._task
+        self._users += 1
+        try:
+            await asyncio.wait([self._entered, task], return_when=asyncio.FIRST_COMPLETED)
+            if task.done():
+                task.result()
+            yield
+        finally:
+            self._users -= 1
+            if not self._users and not task.done():
+                self._released.set()
+                if not self._entered.done():
+                    task.cancel()
+                await asyncio.wait([task])
+                if not task.cancelled():
+                    task.result()
+
+    async def _hold(self) -> None:
+        async with self._context():
+            self._entered.set_result(None)
+            await self._released.wait()

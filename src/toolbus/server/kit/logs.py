@@ -1,0 +1,73 @@
+"""A server's two logs, `toolbus.transport` and `toolbus.protocol`. Below DEBUG they hold no values or credentials."""
+
+from collections.abc import Awaitable, MutableMapping
+from time import perf_counter
+from typing import Any
+
+from toolbus.protocol.endpoint import Context, Handler, Request
+from toolbus.protocol.errors import McpError
+from toolbus.protocol.wire import Json, encode
+from toolbus.server.asgi import App, Receive, Scope, Transmit
+from toolbus.telemetry.logs import Sampled, trace_id, traceparent
+from toolbus.telemetry.private import LONGEST_NAME, Fingerprints, redacted
+
+_fingerprints = Fingerprints()
+
+
+def _since(start: float) -> float:
+    return round((perf_counter() - start) * 1000, 2)
+
+
+def log_requests(handle: Handler) -> Handler:
+    log = Sampled("toolbus.protocol")
+
+    async def logged(request: Request, ctx: Context) -> Json:
+        about, start = _about(request, ctx), perf_counter()
+        outcome, result = "cancelled", None
+        try:
+            result = await handle(request, ctx)
+            outcome = "error" if result.get("isError") else "ok"
+            return result
+        except Exception as error:
+            outcome = error.outcome if isinstance(error, McpError) else "failed"
+            raise
+        finally:
+            took, size = _since(start), result and len(encode(result))
+            payloads = {"params": request.params, "result": result} if log.verbose else {}
+            log.write(request.method[:LONGEST_NAME], **about, outcome=outcome, ms=took, size=size, **payloads)
+
+    def start(request: Request, ctx: Context) -> Awaitable[Json]:
+        if ctx.trace or traceparent.get():
+            traceparent.set(ctx.trace)
+        return logged(request, ctx) if log.wanted() else handle(request, ctx)
+
+    return start
+
+
+def _about(request: Request, ctx: Context) -> Json:
+    name, uri, arguments = map(request.params.get, ("name", "uri", "arguments"))
+    return {
+        "id": request.id[:LONGEST_NAME] if isinstance(request.id, str) else request.id,
+        "caller": ctx.caller.name,
+        "trace": trace_id(ctx.trace),
+        "name": name[:LONGEST_NAME] if isinstance(name, str) else None,
+        "uri": uri and _fingerprints.of(encode(uri)),  # A template's values are in it.
+        "arguments": _fingerprints.arguments(arguments) if isinstance(arguments, dict) else None,
+    }
+
+
+def log_http(app: App) -> App:
+    log = Sampled("toolbus.transport")
+
+    async def logged(scope: Scope, receive: Receive, send: Transmit) -> None:
+        start = perf_counter()
+
+        def noting(event: MutableMapping[str, Any]) -> Awaitable[None]:
+            if "status" in event:  # The query is left out: a session's id travels there.
+                line = f"{scope['method']} {scope['path'][:LONGEST_NAME]} HTTP/{scope.get('http_version')}"
+                log.write(line, status=event["status"], ms=_since(start), headers=redacted(dict(scope["headers"])))
+            return send(event)
+
+        await app(scope, receive, noting)
+
+    return lambda scope, receive, send: (logged if log.wanted() else app)(scope, receive, send)

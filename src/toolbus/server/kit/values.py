@@ -1,0 +1,106 @@
+"""Python's values as JSON, and the classes that travel as strings."""
+
+import dataclasses
+import sys
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Collection, Mapping
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from math import isfinite
+from pathlib import PurePath
+from typing import Any
+
+from toolbus.protocol.wire import Json
+
+Load = Callable[[Any], Any]  # From JSON that fits a schema to the value. Raises `ValueError` if there is none.
+
+_AS_THEY_ARE = frozenset({str, int, bool, type(None)})
+_MOST_DIGITS = 4000
+# By name, so that their modules need not be imported. Each is made from its `str`.
+_FORMATS = {"UUID": "uuid", "IPv4Address": "ipv4", "IPv6Address": "ipv6"}
+
+
+def _integer(number: Any) -> int:
+    if type(number) is Decimal and number.adjusted() > _MOST_DIGITS:
+        raise ValueError(f"an integer may have at most {_MOST_DIGITS} digits")
+    return int(Decimal(repr(number)) if type(number) is float else number)
+
+
+def _float(number: Any) -> float:
+    if not isfinite(value := float(number)):
+        raise ValueError("the number is too large")
+    return value
+
+
+def _decimal(number: Any) -> Decimal:
+    return Decimal(str(number))
+
+
+SCALARS: dict[Any, tuple[Json, Load | None]] = {
+    str: ({"type": "string"}, None),
+    bool: ({"type": "boolean"}, None),
+    type(None): ({"type": "null"}, None),
+    int: ({"type": "integer"}, _integer),
+    float: ({"type": "number"}, _float),
+    Decimal: ({"type": ["number", "string"], "pattern": r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"}, _decimal),
+    bytes: ({"type": "string", "contentEncoding": "base64"}, lambda text: b64decode(text, validate=True)),
+    datetime: ({"type": "string", "format": "date-time"}, datetime.fromisoformat),
+    date: ({"type": "string", "format": "date"}, date.fromisoformat),
+    time: ({"type": "string", "format": "time"}, time.fromisoformat),
+    timedelta: ({"type": "number", "description": "In seconds."}, lambda number: timedelta(seconds=_float(number))),
+}
+
+
+def string_format(kind: type) -> str | None:
+    return "path" if issubclass(kind, PurePath) else _FORMATS.get(kind.__name__)
+
+
+def is_pydantic(thing: Any) -> bool:
+    """Whether it is a class or an annotation that only pydantic can read."""
+    home = type(thing).__module__.partition(".")[0]
+    return hasattr(thing, "__get_pydantic_core_schema__") or home in ("pydantic", "annotated_types")
+
+
+def plain(value: Any) -> Any:
+    """The value as JSON's own types. Raises `TypeError` for what has no such form."""
+    kind = type(value)
+    if kind in _AS_THEY_ARE:
+        return value
+    if kind is dict:
+        return {
+            key if type(key) is str else str(plain(key)): item if type(item) in _AS_THEY_ARE else plain(item)
+            for key, item in value.items()
+        }
+    if kind is list:
+        return [item if type(item) in _AS_THEY_ARE else plain(item) for item in value]
+    if isinstance(value, float):
+        return float(value) if isfinite(value) else None
+    if kind is Decimal:
+        return value if value.is_finite() else None
+    return plain(_simpler(value))
+
+
+def _simpler(value: Any) -> Any:
+    if isinstance(value, Enum):
+        return value.value
+    if hasattr(value, "__get_pydantic_core_schema__") and "pydantic_core" in sys.modules:
+        return sys.modules["pydantic_core"].to_jsonable_python(value, by_alias=True, fallback=str)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, bytes | bytearray):
+        return b64encode(value).decode()
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, str) or string_format(type(value)):
+        return "".join(str(value))  # `join` gives a `str` itself, where `str` may give a subclass.
+    if hasattr(value, "_asdict"):
+        return value._asdict()
+    if hasattr(value, "tolist"):  # Arrays and their numbers.
+        return value.tolist()
+    for kind, convert in ((int, int), (Mapping, dict), (Collection, list)):
+        if isinstance(value, kind):
+            return convert(value)
+    raise TypeError(f"A {type(value).__name__} cannot be sent as JSON.")

@@ -1,0 +1,116 @@
+"""Structured logs on the standard `logging`: readable on a terminal, JSON elsewhere, and sampled under load.
+
+A line is an event and its fields: `log.info("call", extra=fields(tool=name, ms=3))`.
+"""
+
+import json
+import logging
+import os
+import re
+import sys
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from time import monotonic
+from typing import Any
+
+from toolbus.protocol.errors import UsageError
+from toolbus.protocol.wire import Json
+
+LINES_A_SECOND = 20
+FILE_SIZE, FILES_KEPT = 10 * 2**20, 5
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+log = logging.getLogger("toolbus")
+traceparent: ContextVar[str | None] = ContextVar("traceparent", default=None)  # Its id goes on every line.
+
+
+def fields(**values: Any) -> Json:
+    """The `extra` of a structured line. What is `None` is left out."""
+    return {"fields": {name: value for name, value in values.items() if value is not None}}
+
+
+def trace_id(parent: object) -> str | None:
+    return parent[3:35] if isinstance(parent, str) else None
+
+
+def _fields_of(record: logging.LogRecord) -> Json:
+    trace = trace_id(traceparent.get())
+    return ({"trace": trace} if trace else {}) | getattr(record, "fields", {})
+
+
+def _printable(text: str) -> str:
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+class JsonFormat(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        line = {"time": time, "level": record.levelname.lower(), "logger": record.name, "event": record.getMessage()}
+        failure = {"traceback": self.formatException(record.exc_info)} if record.exc_info else {}
+        return json.dumps(line | _fields_of(record) | failure, default=str)
+
+
+class TerminalFormat(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        words = [self.formatTime(record, "%H:%M:%S"), f"{record.levelname.lower():7}", record.getMessage()]
+        words += (f"{name}={value}" for name, value in _fields_of(record).items())
+        failure = self.formatException(record.exc_info).split("\n") if record.exc_info else []
+        return "\n".join(map(_printable, [" ".join(words), *failure]))
+
+
+def set_level(level: str, part: str = "") -> None:
+    """Change what is logged, at any time: for all of toolbus, or for a part such as `transport` or `protocol`."""
+    if (number := logging.getLevelNamesMapping().get(str(level).upper())) is None:
+        raise UsageError(f"{level!r} is not a log level. Use debug, info, warning, error or critical.")
+    (log.getChild(part) if part else log).setLevel(number)
+
+
+def configure(level: str | None = None, file: str | os.PathLike[str] | None = None) -> None:
+    """Log to stderr, unless the program has set up logging for itself, and to a rotated file if one is named."""
+    if not log.hasHandlers():
+        _attach(logging.StreamHandler(), TerminalFormat() if sys.stderr and sys.stderr.isatty() else JsonFormat())
+        log.propagate = False
+        level = level or (None if log.level else "info")
+    if file and not any(handler.name == os.fspath(file) for handler in log.handlers):
+        from logging.handlers import RotatingFileHandler
+
+        try:
+            handler = RotatingFileHandler(file, maxBytes=FILE_SIZE, backupCount=FILES_KEPT, encoding="utf-8")
+        except OSError as error:
+            raise UsageError(f"Cannot write the log to {file}: {error.strerror}.") from None
+        handler.name = os.fspath(file)
+        _attach(handler, JsonFormat())
+    if level := os.environ.get("TOOLBUS_LOG_LEVEL") or level:
+        set_level(level)
+
+
+def _attach(handler: logging.Handler, format: logging.Formatter) -> None:
+    handler.setFormatter(format)
+    log.addHandler(handler)
+
+
+class Sampled:
+    """A log with a line for each request. Past a rate it leaves lines out, and the next one says how many."""
+
+    def __init__(self, name: str, rate: int = LINES_A_SECOND) -> None:
+        self._log, self._rate = logging.getLogger(name), rate
+        self._until, self._left, self._skipped = 0.0, 0, 0
+
+    @property
+    def verbose(self) -> bool:
+        """At DEBUG nothing is left out, and payloads may be shown."""
+        return self._log.isEnabledFor(logging.DEBUG)
+
+    def wanted(self) -> bool:
+        """Whether to log this request. Ask before doing any work for its line."""
+        if (now := monotonic()) >= self._until:
+            self._until, self._left = now + 1, self._rate
+        if self._left or self.verbose:
+            self._left = max(self._left - 1, 0)
+            return self._log.isEnabledFor(logging.INFO)
+        self._skipped += 1
+        return False
+
+    def write(self, event: str, **values: Any) -> None:
+        skipped, self._skipped = self._skipped, 0
+        self._log.info("%s", event, extra=fields(**values, skipped=skipped or None))
