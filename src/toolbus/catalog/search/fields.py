@@ -1,5 +1,6 @@
 """The text of a tool that search reads. Servers write it, so nothing about its shape is assumed."""
 
+import re
 from typing import Any, NamedTuple
 
 from toolbus.protocol.wire import Json
@@ -7,11 +8,13 @@ from toolbus.protocol.wire import Json
 MAX_FIELD = 4000
 MAX_SCHEMA_NODES = 500
 _NESTED = ("items", "prefixItems", "anyOf", "oneOf", "allOf", "additionalProperties")
+_SEAM = re.compile(r"(?<=[a-z])(?=[A-Z])|[_.-]+")
 
 
 class Fields(NamedTuple):
     server: str
     name: str
+    """And its title, on a second line."""
     description: str
     parameters: str
     """Their names, and the values that they offer."""
@@ -24,6 +27,10 @@ def fields_of(id: str, tool: Json) -> Fields:
     title = tool.get("title") or _mapping(tool.get("annotations")).get("title")
     parameters, details = _schema_text(tool.get("inputSchema"))
     return Fields(server, _join([name, title]), _join([tool.get("description")]), _join(parameters), _join(details))
+
+
+def spaced(identifier: str) -> str:
+    return _SEAM.sub(" ", identifier)
 
 
 def _schema_text(schema: Any) -> tuple[list[Any], list[Any]]:
@@ -54,4 +61,4 @@ def _mapping(value: Any) -> Json:
 
 
 def _join(values: list[Any]) -> str:
-    return "\n".join([value for value in values if isinstance(value, str)])[:MAX_FIELD]
+    return "\n".join([value for value in values if isinstance(value, str)]).strip()[:MAX_FIELD]

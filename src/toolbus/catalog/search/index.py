@@ -1,22 +1,53 @@
-"""The index of one catalog."""
+"""The index of one catalog: it gathers the evidence for each part of a request, then picks tools to serve them all."""
 
-from collections.abc import Callable, Mapping
+import functools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from toolbus.catalog.search.fields import fields_of
-from toolbus.catalog.search.lexical import Lexicon
+from toolbus.catalog.search.lexical import Lexicon, Scores
+from toolbus.catalog.search.request import MAX_REQUEST, Part, parts_of
+from toolbus.catalog.search.semantic import Embeddings, chosen_model
 from toolbus.protocol.wire import Json
-from toolbus.text import keywords
+
+SEMANTIC = 0.22  # What one deviation of likeness is worth, beside a word that only one tool has.
+SERVER = 0.8  # The share of its server's mean score that a tool gets.
+PARTS = 1.0  # The weight of a tool's best part, beside the whole request.
+SERVED = 0.4  # How much of a part's weight is spent when its best tool is picked.
+MENTION = 0.5  # The share of its score that a tool lends to those that its description names.
+SHORTLIST = 30  # Tools weighed for each part, beyond the number asked for.
+
+_IDENTIFIER = re.compile(r"[A-Za-z0-9]+(?:[_.:-]+[A-Za-z0-9]+)*")
 
 
 class ToolIndex:
+    """Search over MCP tool definitions, by id. It never changes, and threads may share it.
+
+    `semantic` is False for words alone, or a model's name or folder. With None, `TOOLBUS_SEMANTIC` decides, or else
+    whether the extra is installed. `cache` is a folder that keeps embeddings between runs.
+    """
+
     def __init__(
         self, tools: Mapping[str, Json], semantic: bool | str | None = None, cache: Path | None = None
     ) -> None:
-        self._ids = list(tools)
-        self._lexicon = Lexicon([fields_of(*each) for each in tools.items()]) if tools else None
+        self._ids = sorted(tools)  # Ties then fall the same way whichever server answered first.
+        self._places = {id: place for place, id in enumerate(self._ids)}
+        self._tools = [fields_of(id, tools[id]) for id in self._ids]
+        self._lexicon = Lexicon(self._tools)
+        model = chosen_model(semantic)
+        self._embeddings = Embeddings(self._tools, model, cache) if model else None
+        servers = [tool.server for tool in self._tools]
+        _, self._servers, self._server_sizes = np.unique(servers, return_inverse=True, return_counts=True)
+        self._named: defaultdict[str, list[int]] = defaultdict(list)
+        for place, id in enumerate(self._ids):
+            for name in {id, id.partition(":")[2]}:
+                self._named[name].append(place)
 
     def search(
         self,
@@ -26,11 +57,68 @@ class ToolIndex:
         allowed: Callable[[str], bool] | None = None,
         boost: Mapping[str, float] | None = None,
     ) -> list[tuple[str, float]]:
-        """The best tools first. The best match by text scores 1, and `boost` is added on that scale."""
-        if not self._lexicon:
+        """Up to `n` ids that pass `allowed`, with their scores, best first.
+
+        The best match by text scores 1 and an unrelated tool 0. `boost` is added on that scale: 0.1 settles a near
+        tie, and 1 lifts an unrelated tool level with the best.
+        """
+        query, n = query[:MAX_REQUEST].strip(), min(n, len(self._ids))
+        if not query or n < 1:
             return []
-        scores = self._lexicon.scores(dict.fromkeys(keywords(query), 1.0))
-        scores /= scores.max() or 1
-        scores += np.array([(boost or {}).get(id, 0) for id in self._ids], np.float32)
-        found = [(self._ids[at], float(scores[at])) for at in np.argsort(-scores) if scores[at] > 0]
-        return [each for each in found if not allowed or allowed(each[0])][:n]
+        evidence = self._evidence(parts_of(query))
+        # A tool that is asked for by name comes before all others.
+        evidence[0, self._mentioned(query) + self._named.get(query, [])] += 3 * evidence.max() + 1
+        boosts = {self._places[id]: value for id, value in (boost or {}).items() if id in self._places}
+        visible = functools.cache(lambda place: not allowed or allowed(self._ids[place]))
+        shortlist = set(filter(visible, boosts))
+        for row in evidence:
+            ranked = np.argsort(-row)[: np.count_nonzero(row)]
+            shortlist.update(islice(filter(visible, map(int, ranked)), n + SHORTLIST))
+        if not (places := sorted(shortlist)):
+            return []
+        extra = np.array([boosts.get(place, 0) for place in places], np.float32)
+        return list(islice(self._pick(places, evidence[:, places], extra), n))
+
+    def _evidence(self, parts: list[Part]) -> Scores:
+        """A row for each part, with a column for each tool."""
+        evidence = np.array([self._lexicon.scores(part.terms) for part in parts])
+        if self._embeddings and (likeness := self._embeddings.scores([part.text for part in parts])) is not None:
+            evidence += SEMANTIC * math.log(len(self._ids) + 1) * likeness
+        for row in evidence:
+            # A task tends to need several tools of one server. The 3 keeps a small server from vouching for itself.
+            row += (SERVER * np.bincount(self._servers, row) / (self._server_sizes + 3))[self._servers]
+        return evidence
+
+    def _pick(self, places: list[int], evidence: Scores, boosts: Scores) -> Iterator[tuple[str, float]]:
+        """The best tool, again and again, while the parts that earlier picks have served count for less."""
+        best = evidence.max(1, keepdims=True) + 1e-9
+        fit = evidence / best
+        # Scaled halfway to the whole request's best, so that a clause which matches little claims little.
+        claims = 2 * evidence / (best + best[0])
+        if len(evidence) > 1:
+            claims[0] = 0
+        scale = (fit[0] + PARTS * claims.max(0)).max() or 1
+        columns = {place: column for column, place in enumerate(places)}
+        lent, score = np.zeros_like(boosts), math.inf
+        while True:
+            scores = (fit[0] + PARTS * claims.max(0)) / scale + lent + boosts
+            column = int(scores.argmax())
+            if (score := min(score, float(scores[column]))) <= 0:
+                return
+            yield self._ids[places[column]], round(score, 4)
+            boosts[column] = -math.inf
+            claims *= 1 - SERVED * fit[:, [column]] ** 2
+            companions = self._companions(places[column])
+            for other in (columns[place] for place in companions if place in columns):
+                lent[other] = max(lent[other], MENTION * score / math.sqrt(len(companions)))
+
+    def _companions(self, place: int) -> set[int]:
+        """The tools of its own server that a tool names, as in "call resolve_id first"."""
+        tool = self._tools[place]
+        named = self._mentioned(f"{tool.description} {tool.details}")
+        return {other for other in named if other != place and self._tools[other].server == tool.server}
+
+    def _mentioned(self, text: str) -> list[int]:
+        """The tools that a text names. A name that is a plain word, such as `search`, proves nothing."""
+        names = {name for name in _IDENTIFIER.findall(text) if not (name.isalpha() and name[1:].islower())}
+        return [place for name in names for place in self._named.get(name, ())]

@@ -1,0 +1,35 @@
+"""Meanings that different words share, so that "save" finds "write" and "天气" finds "weather"."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from importlib.resources import files
+
+from toolbus.text import is_ideographic, tokens
+
+
+def _read() -> dict[str, list[str]]:
+    """For each word, its meanings. A meaning is named for the first word of its line."""
+    table = defaultdict(list)
+    for line in files(__package__).joinpath("glossary.txt").read_text("utf-8").splitlines():
+        words = line.partition("#")[0].split()
+        for word in dict.fromkeys(word if is_ideographic(word) else tokens(word)[-1] for word in words):
+            table[word].append(f"~{words[0]}")
+    return dict(table)
+
+
+MEANINGS = _read()
+_CHINESE_RUN = re.compile("[\u3000-\u9fff\uff00-\uffef]+")
+# Longest first, so that 文件夹 (folder) is not read as 文件 (file).
+_CHINESE = re.compile("|".join(sorted(filter(is_ideographic, MEANINGS), key=len, reverse=True)))
+
+
+def meanings(text: str, terms: Iterable[str]) -> list[str]:
+    """The meanings in a text, given its terms. They are indexed like terms, and cannot be mistaken for them."""
+    words = [term for term in terms if term.isascii()] + ([] if text.isascii() else _CHINESE.findall(text))
+    return [meaning for word in words for meaning in MEANINGS.get(word, ())]
+
+
+def in_english(text: str) -> str:
+    """The text with its Chinese replaced by the English of the words that the glossary knows."""
+    return _CHINESE_RUN.sub(lambda run: f" {' '.join(meanings(run[0], ()))} ".replace("~", ""), text)
