@@ -4,6 +4,7 @@ A number keeps its value whatever its size: one that a float would change is rea
 """
 
 import json
+import os
 import re
 from collections.abc import Callable
 from decimal import Decimal
@@ -15,6 +16,7 @@ MAX_MESSAGE = 64 * 2**20
 _LONGEST_INT = 4000  # Python refuses to convert many more digits than this.
 # Escapes are consumed in order, so that an escaped backslash before "ud83d" is not taken for one.
 _ESCAPE = re.compile(rb"\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)|\\.", re.IGNORECASE)
+_MARK = os.urandom(16).hex()
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -43,8 +45,16 @@ def _standard_decode(data: bytes) -> Any:
     return json.loads(mended, parse_float=_exact, parse_int=_integer, parse_constant=_refuse)
 
 
+def _marked(number: Any) -> str:
+    """`json` cannot write a `Decimal`, so it is written as a string whose quotes can be found and taken away."""
+    if not isinstance(number, Decimal):
+        raise TypeError(f"{type(number).__name__} is not JSON")
+    return f"{_MARK}{number}{_MARK}"
+
+
 def _standard_encode(value: Any) -> bytes:
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=float, allow_nan=False)
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_marked, allow_nan=False)
+    text = text.replace(f'"{_MARK}', "").replace(f'{_MARK}"', "")
     return _SURROGATE.sub("\ufffd", text).encode()
 
 

@@ -4,12 +4,28 @@ import asyncio
 import errno
 import socket
 from contextlib import suppress
+from typing import Any
 
 from toolbus.protocol.errors import UsageError
 from toolbus.server.asgi import App
 from toolbus.server.http import HttpApp
 
 _KEEP_ALIVE = 75  # Longer than clients and proxies keep a connection, so that they close first and lose no request.
+
+
+def _impatient(protocol: Any, patience: float) -> Any:
+    """uvicorn times a connection only between requests, so one that never makes any would stay for ever."""
+
+    class Impatient(protocol):  # type: ignore[misc]
+        def connection_made(self, transport: asyncio.BaseTransport) -> None:
+            super().connection_made(transport)
+            self._unused = asyncio.get_running_loop().call_later(patience, lambda: self.cycle or transport.close())
+
+        def connection_lost(self, error: Exception | None) -> None:
+            self._unused.cancel()
+            super().connection_lost(error)
+
+    return Impatient
 
 
 class Port:
@@ -19,6 +35,7 @@ class Port:
         import uvicorn
 
         self.app, self.number = app, app.settings.port
+        quiet = app.settings.idle if app.settings.close_idle_streams else _KEEP_ALIVE
         self._server = uvicorn.Server(
             uvicorn.Config(
                 wrapped or app,
@@ -30,10 +47,11 @@ class Port:
                 proxy_headers=False,
                 server_header=False,
                 date_header=False,
-                timeout_keep_alive=_KEEP_ALIVE,
+                timeout_keep_alive=quiet,  # type: ignore[arg-type]
             )
         )
         self._server.config.load()
+        self._server.config.http_protocol_class = _impatient(self._server.config.http_protocol_class, quiet)
         self._server.lifespan = self._server.config.lifespan_class(self._server.config)
         self._server.servers = []
 

@@ -198,11 +198,14 @@ class Tool(Item):
 
     def finish(self, value: Any) -> Json:
         result = tool_result(value, self._output is not None)
-        if self._output is not None and not result.get("isError"):
-            if not self._output_schema.accepts(data := result.get("structuredContent")):
-                problems = "; ".join(self._output_schema.problems(data))
-                raise reported(TypeError(problems), f"{self.name} returned what its output schema does not allow")
-        return result
+        if (
+            self._output is None
+            or result.get("isError")
+            or self._output_schema.accepts(result.get("structuredContent"))
+        ):
+            return result
+        problems = "; ".join(self._output_schema.problems(result.get("structuredContent")))
+        raise reported(TypeError(problems), f"{self.name} returned what its output schema does not allow")
 
 
 class Prompt(Item):

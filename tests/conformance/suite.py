@@ -1,0 +1,53 @@
+"""Running the official conformance suite, and reading its score."""
+
+import json
+import subprocess
+from dataclasses import dataclass
+
+from ruamel.yaml import YAML
+from support import NODE, NODE_BIN
+
+LEGACY, MODERN = "2025-11-25", "2026-07-28"
+_REQUIREMENTS = NODE_BIN.parent / "@modelcontextprotocol/conformance/requirements"
+
+
+@dataclass
+class Score:
+    passed: list[str]
+    failed: dict[str, str]  # Each scenario, and why.
+
+
+def required(side, revision):
+    """The scenarios that a `server` or a `client` must pass."""
+    return YAML(typ="safe").load(_REQUIREMENTS / f"{revision}.yaml")[side]
+
+
+def score_server(url, revision, folder, also=()):
+    """Run a revision's scenarios against a server, and score the required ones and those in `also`."""
+    _run("server", "--url", url, "--requirements", revision, "-o", folder)
+    return _score([*required("server", revision), *also], folder, "server-")
+
+
+def score_client(command, revision, folder, scenarios):
+    """Run scenarios against a client, one at a time. The suite adds a URL to `command`."""
+    for scenario in scenarios:
+        _run("client", "--command", command, "--scenario", scenario, "--spec-version", revision, "-o", folder)
+    return _score(scenarios, folder, "")
+
+
+def _run(*words):
+    done = subprocess.run([NODE, NODE_BIN / "conformance", *words], capture_output=True, text=True, timeout=170)
+    print(done.stdout[-4000:], done.stderr[-4000:])  # pytest shows it when a test fails.
+
+
+def _score(scenarios, folder, prefix):
+    score = Score([], {})
+    for scenario in scenarios:
+        reports = folder.glob(f"{prefix}{scenario}-????-??-??T*/checks.json")
+        checks = [check for report in reports for check in json.loads(report.read_bytes())]
+        failures = [f"{each['id']}: {each.get('errorMessage')}" for each in checks if each["status"] == "FAILURE"]
+        if failures or not any(check["status"] == "SUCCESS" for check in checks):
+            score.failed[scenario] = "; ".join(failures) or "no check succeeded"
+        else:
+            score.passed.append(scenario)
+    return score
