@@ -33,4 +33,5 @@ def home(tmp_path_factory, monkeypatch):
     for name in [name for name in os.environ if name.startswith("TOOLBUS_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("TOOLBUS_HOME", str(folder := tmp_path_factory.mktemp("home")))
+    monkeypatch.setenv("TOOLBUS_SEMANTIC", "off")
     return folder

@@ -3,14 +3,19 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from toolbus.agents.settings import AgentKeys
 from toolbus.bus.settings import RoadSettings
 from toolbus.connections.settings import PoolSettings, ServerSettings
+from toolbus.market.settings import MarketKeys
+from toolbus.mesh.settings import MeshSettings
+from toolbus.policy.settings import PolicySettings
 from toolbus.protocol.revisions import REVISIONS, Revision
 from toolbus.server.settings import HttpSettings
+from toolbus.telemetry.settings import TelemetrySettings
 
 
 @dataclass(frozen=True)
-class Settings(RoadSettings):
+class Settings(TelemetrySettings, MarketKeys, MeshSettings, AgentKeys, PolicySettings, RoadSettings):
     servers: dict[str, ServerSettings] = field(default_factory=dict)
     protocol_versions: tuple[Revision, ...] = REVISIONS
     """The revisions that we speak to clients."""

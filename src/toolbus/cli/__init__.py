@@ -1,1 +1,24 @@
-"""The command line."""
+"""The command line. It parses, calls an operation and shows the result; it decides nothing."""
+
+import os
+import sys
+
+
+def main() -> None:
+    from toolbus.cli.commands import app
+    from toolbus.protocol.errors import McpError, UsageError
+
+    words = sys.argv[1:]
+    if len(words) > 2 and words[0] in ("-c", "--config"):  # It may come before the command, too.
+        words = [*words[2:], *words[:2]]
+    try:
+        app(words)
+    except (UsageError, McpError) as error:
+        from toolbus.cli.showing import fail
+
+        fail(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # As after `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.exit(141)

@@ -37,7 +37,7 @@ class ServerSettings:
     """The address is another bus: import what it exports, and tell it who is calling."""
     python: str | None = None
     """`file.py:name` or `module:name` of a toolbus, SDK or FastMCP server, to run in this process."""
-    builtin: Literal["device", "knowledge"] | None = None
+    builtin: Literal["device", "knowledge", "agents"] | None = None
     options: Any = None
     """The built-in server's own settings, which are written beside `builtin`."""
 
@@ -72,7 +72,7 @@ class ServerSettings:
     memory: Size | None = None
     """Stop the child when it and its own children use more than this."""
     cpu: float | None = None
-    """Stop the child when it uses more than this many cores for three heartbeats in a row."""
+    """Stop the child when it uses more than this many cores for 5 s on end."""
     problem: str | None = None
     """Why it cannot start, such as a variable that is not set. Whoever reads the file fills this in."""
 

@@ -13,15 +13,6 @@ offers = Table(
     Column("offer", LargeBinary, nullable=False),
 )
 
-# Wire names are handed out once, so that a name never comes to mean another tool.
-names = Table(
-    "names",
-    metadata,
-    Column("kind", String, primary_key=True),
-    Column("name", String, primary_key=True),
-    Column("id", String, nullable=False),
-)
-
 # Calls that carried an idempotency key. A row with no reply is a call that began and is not known to have ended.
 replies = Table(
     "replies",

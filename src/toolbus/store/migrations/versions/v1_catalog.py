@@ -1,4 +1,4 @@
-"""The catalog, its names, and replies kept for idempotency keys."""
+"""The catalog, and replies kept for idempotency keys."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -12,12 +12,6 @@ def upgrade() -> None:
         sa.Column("server", sa.String, primary_key=True),
         sa.Column("fingerprint", sa.String, nullable=False),
         sa.Column("offer", sa.LargeBinary, nullable=False),
-    )
-    op.create_table(
-        "names",
-        sa.Column("kind", sa.String, primary_key=True),
-        sa.Column("name", sa.String, primary_key=True),
-        sa.Column("id", sa.String, nullable=False),
     )
     op.create_table(
         "replies",

@@ -1,0 +1,5 @@
+"""`python -m toolbus`."""
+
+from toolbus.cli import main
+
+main()

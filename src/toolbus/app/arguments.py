@@ -1,0 +1,63 @@
+"""`key=value` words as a tool's arguments, typed by its schema."""
+
+from typing import Any
+
+from toolbus.bus.validate import strangers
+from toolbus.protocol.errors import UsageError
+from toolbus.protocol.schema import invalid_arguments, unknown_arguments
+from toolbus.protocol.wire import Json, decode
+
+
+def from_words(tool: str, schema: Json, words: list[str]) -> Json:
+    """One word may be a JSON object instead. A key that is repeated makes a list."""
+    if len(words) == 1 and words[0].lstrip().startswith("{"):
+        try:
+            arguments: Json = decode(words[0].encode(errors="replace"))
+        except ValueError as error:
+            raise UsageError(f"The arguments are not valid JSON: {error}.") from None
+    else:
+        texts: dict[str, list[str]] = {}
+        for word in words:
+            key, equals, text = word.partition("=")
+            if not equals:
+                raise UsageError(f"{word!r} has no `=`. Write arguments as key=value, or as one JSON object.")
+            texts.setdefault(key, []).append(text)
+        known = schema.get("properties") or {}
+        arguments = {key: _value(key, each, known.get(key), schema) for key, each in texts.items()}
+    if unknown := strangers(schema, arguments):
+        raise invalid_arguments(tool, unknown_arguments(schema, unknown))
+    return arguments
+
+
+def _choices(schema: Any, root: Json, depth: int = 0) -> list[Json]:
+    """The plain schemas that a value may fit, through references and unions."""
+    if not isinstance(schema, dict) or depth > 8:
+        return []
+    inner = [each for union in ("anyOf", "oneOf", "allOf") for each in schema.get(union) or ()]
+    if str(schema.get("$ref")).startswith("#/"):
+        inner.append(root)
+        for step in schema["$ref"].split("/")[1:]:
+            inner[-1] = inner[-1].get(step) if isinstance(inner[-1], dict) else None
+    return [schema, *(choice for each in inner for choice in _choices(each, root, depth + 1))]
+
+
+def _types(choices: list[Json]) -> list[Any]:
+    named = [each.get("type") for each in choices]
+    listed = ["string" for each in choices if any(isinstance(value, str) for value in each.get("enum") or ())]
+    return [one for each in named for one in (each if isinstance(each, list) else [each])] + listed
+
+
+def _value(key: str, texts: list[str], schema: Any, root: Json) -> Any:
+    choices = _choices(schema, root)
+    types = _types(choices)
+    if "array" in types and (len(texts) > 1 or not (texts[0].lstrip().startswith("[") or "string" in types)):
+        items = next((each["items"] for each in choices if "items" in each), None)
+        return [_value(key, [text], items, root) for text in texts]
+    if len(texts) > 1:
+        raise UsageError(f"{key} is given {len(texts)} times, but it is not a list.")
+    if "string" in types and not ("array" in types and texts[0].startswith("[")):
+        return texts[0]
+    try:
+        return decode((texts[0].lower() if "boolean" in types else texts[0]).encode())
+    except ValueError:
+        return texts[0]  # Validation then says what was expected.

@@ -1,0 +1,7 @@
+"""Signing in to upstream servers."""
+
+from toolbus.app.part import Part
+
+
+class Logins(Part):
+    pass

@@ -1,0 +1,99 @@
+"""A node: the store, the pool, the catalog and the road, wired to one configuration."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from typing import Self
+
+from toolbus.app.agents import Agents
+from toolbus.app.cluster import Cluster
+from toolbus.app.governance import Governance
+from toolbus.app.logins import Logins
+from toolbus.app.market import Market
+from toolbus.app.observing import Observing
+from toolbus.app.operations import Operations
+from toolbus.app.servers import Servers
+from toolbus.app.settings import Config
+from toolbus.app.state import State
+from toolbus.app.using import Using
+from toolbus.app.versions import Versions
+from toolbus.bus.road import Road, Stages
+from toolbus.catalog.index import Catalog
+from toolbus.connections.mounting import load
+from toolbus.connections.pool import Pool
+from toolbus.connections.settings import ServerSettings
+from toolbus.protocol.endpoint import Middleware
+from toolbus.protocol.listeners import Listeners
+from toolbus.protocol.wire import Json
+from toolbus.store.database import Store
+
+
+class Node:
+    """Use it as `async with Node(config) as node`."""
+
+    def __init__(self, config: Config, state: State | None = None, middleware: Sequence[Middleware] = ()) -> None:
+        self.config, self.state = config, state or State.of(config.path)
+        self.stages, self.listeners, self._middleware = Stages(), Listeners(), middleware
+        # Servers that parts bring, by who brings them. A name in the file comes first.
+        self.extra_servers: dict[str, dict[str, ServerSettings]] = {}
+        self._changing = asyncio.Lock()
+        self.observing, self.cluster, self.governance = Observing(self), Cluster(self), Governance(self)
+        self.versions, self.logins, self.agents = Versions(self), Logins(self), Agents(self)
+        self.using, self.servers, self.market = Using(self), Servers(self), Market(self)
+        self.parts = [
+            *(self.observing, self.cluster, self.governance, self.versions, self.logins),
+            *(self.agents, self.using, self.servers, self.market),
+        ]
+        self.operations = Operations(self.parts, self.governance.stands)
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+            self.store = await asyncio.to_thread(Store, self.cluster.database() or self.state.directory() / "store.db")
+            stack.callback(self.store.close)
+            for part in self.parts:
+                stack.push_async_callback(part.close)
+            self.catalog = Catalog(self.listeners.changed, self.state.folder / "search")
+            logs = self.state.directory("logs")
+            self.pool = Pool(self.config.settings.pool, self.store, logs, self.admit, self.servers.builtin)
+            stack.push_async_callback(self.pool.close)
+            self.road = Road(self.catalog, self.pool, self.store, self.listeners)
+            await self._apply(self.config)
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+
+    async def reconfigure(self, config: Config) -> None:
+        """Move to another configuration. If a part refuses it, the old one stays."""
+        earlier = self.config
+        try:
+            await self._apply(config)
+        except Exception:
+            await self._apply(earlier)
+            raise
+
+    async def _apply(self, config: Config) -> None:
+        self.stages.custom = [*map(load, config.settings.middleware), *self._middleware]
+        self.config = config
+        for part in self.parts:
+            await part.apply(config)
+        self.pool.around.settings = config.settings.pool
+        self.road.compose(config.settings, self.stages)
+        await self.apply_servers()
+
+    async def apply_servers(self) -> None:
+        """Bring the pool and the catalog in line with the file and with `extra_servers`."""
+        async with self._changing:
+            settings = self.config.settings
+            extra = {name: each for brought in self.extra_servers.values() for name, each in brought.items()}
+            servers = settings.servers | {name: each for name, each in extra.items() if name not in settings.servers}
+            self.catalog.configure(servers, settings.aliases)
+            await self.pool.apply(servers)
+
+    async def admit(self, server: str, offer: Json) -> None:
+        """Put what a server offers in the catalog, as far as the parts allow."""
+        for part in self.parts:
+            offer = await part.review(server, offer)
+        if server in self.catalog.servers:
+            self.catalog.update(server, offer)

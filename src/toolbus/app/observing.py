@@ -1,0 +1,7 @@
+"""Logs, traces and metrics of a node."""
+
+from toolbus.app.part import Part
+
+
+class Observing(Part):
+    pass

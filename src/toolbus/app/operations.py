@@ -1,0 +1,88 @@
+"""The one set of operations. The command line calls them directly or through the admin API, as the console does."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, TypeVar, get_type_hints
+
+from pydantic import BaseModel, ValidationError, create_model
+
+from toolbus.protocol.endpoint import Caller, Context
+from toolbus.protocol.errors import DENIED, McpError, UsageError, not_found
+from toolbus.protocol.wire import Json
+
+# `anyone` is any known caller: such an operation shows and does only what that caller's roles allow.
+Standing = Literal["anyone", "approver", "owner"]
+F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
+
+
+def operation(needs: Standing) -> Callable[[F], F]:
+    """Mark a part's `async def name(self, ctx, **arguments)` as an operation. It returns plain JSON."""
+
+    def mark(method: F) -> F:
+        method.needs = needs  # type: ignore[attr-defined]
+        return method
+
+    return mark
+
+
+@dataclass
+class Operation:
+    run: Callable[..., Awaitable[Any]]
+    needs: Standing
+
+    @cached_property
+    def model(self) -> type[BaseModel]:
+        hints, (_, *parameters) = (
+            get_type_hints(self.run, include_extras=True),
+            inspect.signature(self.run).parameters.values(),
+        )
+        fields: Json = {
+            each.name: (hints[each.name], ... if each.default is each.empty else each.default) for each in parameters
+        }
+        return create_model(self.run.__name__, __config__={"extra": "forbid"}, **fields)
+
+
+class Operations:
+    def __init__(self, parts: Iterable[object], stands: Callable[[Caller, Standing], bool]) -> None:
+        self.stands = stands
+        self.by_name = {
+            name: Operation(getattr(part, name), method.needs)
+            for part in parts
+            for name, method in inspect.getmembers(type(part), lambda member: hasattr(member, "needs"))
+        }
+
+    async def __call__(self, name: str, ctx: Context, arguments: Json) -> Any:
+        if (found := self.by_name.get(name)) is None:
+            raise not_found("operation", name, self.by_name)
+        if not self.stands(ctx.caller, found.needs):
+            who = "an approver" if found.needs == "approver" else "the owner"
+            raise McpError(DENIED, f"Only {who} may use {name!r}.")
+        try:
+            checked = found.model.model_validate(arguments)
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+            raise UsageError(f"Invalid arguments for {name}: {'; '.join(problems)}.") from None
+        return await found.run(ctx, **dict(checked))
+
+    def openapi(self, version: str) -> Json:
+        paths: Json = {}
+        schemas: Json = {}
+        for name, each in self.by_name.items():
+            schema = each.model.model_json_schema(ref_template="#/components/schemas/{model}")
+            schemas |= schema.pop("$defs", {})
+            post = {
+                "operationId": name,
+                "description": f"{inspect.getdoc(each.run)} For: {each.needs}.",
+                "requestBody": {"content": {"application/json": {"schema": schema}}},
+                "responses": {"200": {"description": "Its result."}, "4XX": {"description": "A JSON-RPC error."}},
+            }
+            paths[f"/api/{name}"] = {"post": post}
+        return {
+            "openapi": "3.1.0",
+            "info": {"title": "toolbus admin API", "version": version},
+            "paths": paths,
+            "components": {"schemas": schemas, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+            "security": [{"token": []}],
+        }

@@ -1,0 +1,42 @@
+"""Hot reload: a running node follows edits to its file."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from toolbus.app.config import load
+from toolbus.app.node import Node
+from toolbus.app.settings import Config
+from toolbus.protocol.errors import McpError, UsageError
+from toolbus.telemetry.errors import reported
+
+log = logging.getLogger("toolbus.app")
+
+
+async def follow_edits(node: Node, file: Path, adjust: Callable[[Config], Config]) -> None:
+    """Apply each saved version, through `adjust`. One that is broken leaves the last good one running."""
+    from watchfiles import awatch
+
+    # Editors replace a file rather than write to it, so its folder is watched. A link's target may be elsewhere.
+    watched = {file, file.resolve(), file.with_name(".env"), file.with_name("toolbus.lock")}
+
+    def versions() -> list[bytes | None]:
+        return [each.read_bytes() if each.is_file() else None for each in watched]
+
+    applied, folders = None, {each.parent for each in watched}
+    # The timeout's first turn catches an edit made before the watch began; later ones, a disk that sends no events.
+    async for _ in awatch(*folders, watch_filter=None, recursive=False, rust_timeout=1000, yield_on_timeout=True):
+        try:
+            if (saved := versions()) == applied:
+                continue
+            first, applied = applied is None, saved
+            config = adjust(load(file))
+            if not (first and config == node.config):
+                await node.reconfigure(config)
+                node.pool.warm()
+                log.info("the configuration was reloaded")
+            node.servers.broken_edit = None
+        except Exception as error:
+            reason = error if isinstance(error, UsageError | McpError) else reported(error, "Internal error")
+            node.servers.broken_edit = f"The last edit is not in force, and the earlier configuration runs on. {reason}"
+            log.error("%s", node.servers.broken_edit)

@@ -1,0 +1,106 @@
+"""Looking after the servers: the built-in ones, their state, their logs, and what is wrong with them."""
+
+import asyncio
+from typing import Any
+from urllib.parse import quote
+
+from toolbus.app.operations import operation
+from toolbus.app.part import Part
+from toolbus.connections.settings import ServerSettings
+from toolbus.connections.stderr import last_lines
+from toolbus.connections.upstream import Upstream
+from toolbus.protocol.endpoint import Context
+from toolbus.protocol.errors import McpError, did_you_mean, not_found
+from toolbus.protocol.revisions import KINDS, TOOL, TOOLBUS_VERSION
+from toolbus.protocol.wire import Json
+
+
+class Servers(Part):
+    broken_edit: str | None = None  # Why the file as it is now saved is not in force.
+
+    def builtin(self, name: str, settings: ServerSettings) -> Any:
+        if settings.builtin == "device":
+            from toolbus.device.server import create as create_device
+
+            return create_device(settings.options)
+        if settings.builtin == "knowledge":
+            from toolbus.knowledge.server import create
+
+            return create(settings.options, self.node.state.directory(f"knowledge-{quote(name, safe='')}"))
+        return settings.options  # A part's own endpoint.
+
+    def _upstream(self, name: str) -> Upstream:
+        if name not in (servers := self.node.pool.servers):
+            raise not_found("server", name, servers)
+        return servers[name]
+
+    def _status(self, upstream: Upstream) -> Json:
+        catalog = self.node.catalog
+        counts = {kind.field: len(catalog.entries(kind, server=upstream.name)) for kind in KINDS}
+        return upstream.status() | counts | {"left_out": catalog.problems.get(upstream.name, [])}
+
+    @operation("owner")
+    async def status(self, ctx: Context, wait: bool = True) -> Json:
+        """Each server's state, and whatever needs a person's attention."""
+        if wait:
+            await self.node.pool.settled()
+        config = self.node.config
+        status: Json = {
+            "version": TOOLBUS_VERSION,
+            "file": config.path and str(config.path),
+            "servers": [self._status(upstream) for upstream in self.node.pool.servers.values()],
+            "notes": [*config.notes, *filter(None, [self.broken_edit])],
+        }
+        for part in self.node.parts:
+            report = await part.report()
+            status |= report | {"notes": [*status["notes"], *report.get("notes", ())]}
+        return status
+
+    @operation("owner")
+    async def logs(self, ctx: Context, server: str, lines: int = 100) -> list[str]:
+        """The end of a server's stderr."""
+        return last_lines(self._upstream(server).log, lines)
+
+    @operation("owner")
+    async def restart(self, ctx: Context, server: str) -> Json:
+        """Stop a server, with any calls in flight, and start it again."""
+        await (upstream := self._upstream(server)).stop()
+        await upstream.check()
+        return self._status(upstream)
+
+    @operation("owner")
+    async def doctor(self, ctx: Context) -> list[Json]:
+        """Start each server, and say what is wrong with it or with the configuration, and how to mend that."""
+        findings = await asyncio.gather(*map(self._examined, self.node.pool.servers.values()))
+        return [*findings, *[finding for part in self.node.parts for finding in await part.examine()]]
+
+    async def _examined(self, upstream: Upstream) -> Json:
+        try:
+            await upstream.check()
+        except McpError as error:
+            return {"subject": upstream.name, "ok": False, "cause": error.message}
+        status = self._status(upstream)
+        well = f"{status['tools']} tools, over {status['transport']}, MCP {status['protocol']}"
+        return {"subject": upstream.name, "ok": not status["left_out"], "cause": "; ".join([well, *status["left_out"]])}
+
+    async def examine(self) -> list[Json]:
+        settings, catalog = self.node.config.settings, self.node.catalog
+        others = [getattr(each, "tool", each) for fallbacks in settings.fallbacks.values() for each in fallbacks]
+        ids = [entry.id for kind in KINDS for entry in catalog.entries(kind)]
+        findings = [
+            {
+                "subject": id,
+                "ok": False,
+                "cause": f"An alias or fallback names it, but no server has it.{did_you_mean(id, ids)}",
+            }
+            for id in dict.fromkeys(map(str, [*settings.aliases.values(), *settings.fallbacks, *others]))
+            if id not in ids and not catalog.find(TOOL, id)
+        ]
+        if self.broken_edit:
+            findings.append({"subject": "configuration", "ok": False, "cause": self.broken_edit})
+        for server in settings.servers.values():
+            if server.builtin == "device":
+                from toolbus.device.doctor import check
+
+                findings += await check(server.options)
+        return findings

@@ -1,0 +1,75 @@
+"""A node at work: MCP over HTTP or stdio, with the admin API beside it."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from toolbus.app.api import Api
+from toolbus.app.config import without_self
+from toolbus.app.governance import CLIENT
+from toolbus.app.node import Node
+from toolbus.app.reloading import follow_edits
+from toolbus.bus.finder import Finder
+from toolbus.protocol.revisions import TOOLBUS_VERSION
+from toolbus.server.asgi import App, HttpError, Receive, Scope, Transmit, respond
+from toolbus.server.front import Front
+from toolbus.server.gate import Gate
+from toolbus.server.http import HttpApp
+from toolbus.server.port import Port
+from toolbus.server.settings import HttpSettings
+from toolbus.telemetry.errors import reported
+
+INFO = {"name": "toolbus", "version": TOOLBUS_VERSION}
+
+
+class Service:
+    """`routes` holds an ASGI app for each first segment of a path, `""` for the root. It may raise `HttpError`."""
+
+    def __init__(self, node: Node, settings: HttpSettings, *, search: bool = False, auth: bool = True) -> None:
+        self.node, verify = node, node.governance.verify
+        endpoint = Finder(node.road, node.using.best_tools) if search else node.road
+        self.front = Front(endpoint, INFO, node.config.settings.protocol_versions)
+        self.http = HttpApp(self.front, settings, Gate(settings, verify if auth else None, CLIENT), self._route)
+        self.admin_gate = Gate(settings, verify)  # Administering always takes a token.
+        self.routes: dict[str, App] = {"api": Api(node.operations, self.admin_gate), "health": self._health}
+        self.console_link: Callable[[], str] | None = None  # Makes a one-time link, if a console is mounted.
+        self.app: App = self.http  # A part may wrap this.
+        for part in node.parts:
+            part.extend(self)
+
+    async def _route(self, scope: Scope, receive: Receive, send: Transmit) -> None:
+        first = scope["path"].removeprefix(scope["root_path"]).lstrip("/").partition("/")[0]
+        if first not in self.routes:
+            raise HttpError(404, f"Nothing is here. MCP is at {scope['root_path']}/mcp.")
+        await self.routes[first](scope, receive, send)
+
+    async def _health(self, scope: Scope, receive: Receive, send: Transmit) -> None:
+        await respond(send, 200, {"alive": True, "ready": True})
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        """Listen while the block runs, and then drain."""
+        node = self.node
+        self.port = Port(self.http, self.app)
+        await self.port.open()
+        run_file = node.state.announce(self.port.url, node.governance.run_token)
+        node.pool.warm()
+        jobs = [asyncio.create_task(part.serve(self)) for part in node.parts]
+        if file := node.config.path:
+            jobs.append(asyncio.create_task(follow_edits(node, file, lambda new: without_self(new, self.port.number))))
+        for job in jobs:
+            job.add_done_callback(_report_crash)
+        try:
+            yield
+        finally:
+            run_file.unlink(missing_ok=True)
+            await self.port.close()
+            self.http.close()
+            for job in jobs:
+                job.cancel()
+            await asyncio.gather(*jobs, return_exceptions=True)
+
+
+def _report_crash(job: asyncio.Task[None]) -> None:
+    if not job.cancelled() and (error := job.exception()):
+        reported(error, "A background job stopped")

@@ -1,0 +1,70 @@
+"""The `fallback` stage: an equivalent tool answers for one that cannot. It enters the road again at `resolve`."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+from toolbus.bus.settings import Fallback, RoadSettings
+from toolbus.catalog.entry import Entry
+from toolbus.protocol.endpoint import Context, Handler, Request
+from toolbus.protocol.errors import UNAVAILABLE, McpError, ToolError
+from toolbus.protocol.revisions import CALL
+from toolbus.protocol.wire import Json
+
+ANSWERED_BY = "toolbus/answeredBy"
+
+
+class StandIn(Request):
+    """A fallback's request. It has no fallbacks of its own, so there are no loops."""
+
+    __slots__ = ()
+
+
+def _may_fall_back(error: McpError, entry: Entry) -> bool:
+    never_ran = error.code == UNAVAILABLE
+    return never_ran or (entry.read_only and error.failure in ("transport", "system"))
+
+
+class Fallbacks:
+    def __init__(self, settings: RoadSettings, order: Callable[[list[str]], list[str]], enter: Handler) -> None:
+        self._order, self._enter = order, enter
+        self._for = {
+            settings.aliases.get(id, id): {each.tool: each for each in map(_spelled_out, others)}
+            for id, others in settings.fallbacks.items()
+        }
+
+    def __call__(self, request: Request, ctx: Context, onward: Handler) -> Awaitable[Json]:
+        if request.method != CALL or request.target.id not in self._for or isinstance(request, StandIn):
+            return onward(request, ctx)
+        return self._with_fallbacks(request, ctx, onward)
+
+    async def _with_fallbacks(self, request: Request, ctx: Context, onward: Handler) -> Json:
+        try:
+            return await onward(request, ctx)
+        except McpError as error:
+            if not _may_fall_back(error, request.target):
+                raise
+            failure = error
+        others = self._for[request.target.id]
+        for id in self._order(list(others)):
+            arguments = _mapped(request.params.get("arguments") or {}, others[id])
+            stand_in = StandIn(CALL, request.params | {"name": id, "arguments": arguments}, request.id)
+            try:
+                result = await self._enter(stand_in, replace(ctx, headers=None))
+            except (McpError, ToolError) as error:
+                # One that is missing, barred or given the wrong arguments is passed over, and stays unmentioned.
+                if stand_in.target is None or error.outcome in ("not_found", "denied", "limited", "invalid"):
+                    continue
+                if isinstance(error, ToolError) or not _may_fall_back(error, stand_in.target):
+                    raise
+            else:
+                return result | {"_meta": (result.get("_meta") or {}) | {ANSWERED_BY: stand_in.target.id}}
+        raise failure
+
+
+def _spelled_out(fallback: str | Fallback) -> Fallback:
+    return Fallback(fallback) if isinstance(fallback, str) else fallback
+
+
+def _mapped(arguments: Json, fallback: Fallback) -> Json:
+    renamed = {fallback.rename.get(name, name): value for name, value in arguments.items()}
+    return {name: value for name, value in renamed.items() if name is not None} | fallback.add

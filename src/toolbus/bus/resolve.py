@@ -1,0 +1,89 @@
+"""The `resolve` stage: from the name in a request to the catalog's entry."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from toolbus.catalog.entry import Entry
+from toolbus.catalog.index import Catalog, Sees
+from toolbus.catalog.names import wire_prefix
+from toolbus.connections.pool import Pool
+from toolbus.protocol.endpoint import Caller, Context, Handler, Request
+from toolbus.protocol.errors import McpError, Unavailable, not_found
+from toolbus.protocol.listeners import URIS
+from toolbus.protocol.messages import object_param, string_param
+from toolbus.protocol.revisions import CALL, GET, LISTEN, PROMPT, READ, RESOURCE, TEMPLATE, TOOL, Kind
+from toolbus.protocol.wire import Json
+
+_KINDS = {CALL: TOOL, GET: PROMPT, READ: RESOURCE}
+
+
+def named(request: Request) -> tuple[Kind, str]:
+    """What a request is for, in its caller's words."""
+    if kind := _KINDS.get(request.method):
+        return kind, string_param(request.params, kind.key)
+    if request.method == LISTEN:
+        return RESOURCE, request.params["notifications"][URIS][0]
+    ref = object_param(request.params, "ref")
+    return (PROMPT, string_param(ref, "name")) if "name" in ref else (TEMPLATE, string_param(ref, "uri"))
+
+
+class Resolver:
+    def __init__(self, catalog: Catalog, pool: Pool, sees: Callable[[Caller], Sees | None]) -> None:
+        self._catalog, self._pool, self._sees = catalog, pool, sees
+
+    def __call__(self, request: Request, ctx: Context, onward: Handler) -> Awaitable[Json]:
+        kind, name = named(request)
+        entry = self._catalog.find(kind, name)
+        if entry is None or not ((upstream := self._pool.servers.get(entry.server)) and upstream.checked):
+            return self._after_starting(kind, name, request, ctx, onward)
+        request.target = entry
+        return onward(request, ctx)
+
+    async def _after_starting(self, kind: Kind, name: str, request: Request, ctx: Context, onward: Handler) -> Json:
+        request.target = await self.find(kind, name, ctx)
+        return await onward(request, ctx)
+
+    async def find(self, kind: Kind, name: str, ctx: Context) -> Entry:
+        """The entry as its server describes it now. A list kept from an earlier run may be out of date."""
+        entry, sees = self._catalog.find(kind, name), self._sees(ctx.caller)
+        failure = None
+        if (server := entry.server if entry else self._server_in(name)) is None:
+            await self._first_offers(kind, name)
+        elif (upstream := self._pool.servers.get(server)) and not upstream.checked and self._may_start(server, sees):
+            try:
+                await upstream.check(ctx)
+            except Unavailable as error:
+                failure = error
+        if entry := self._catalog.find(kind, name) or (
+            self._catalog.find(RESOURCE, name) if kind is TEMPLATE else None
+        ):
+            return entry
+        raise failure or self.unknown(kind, name, ctx.caller)
+
+    def _may_start(self, server: str, sees: Sees | None) -> bool:
+        """A caller starts, and hears of the troubles of, only a server that it might use."""
+        if sees is None or not (settings := self._catalog.servers.get(server)):
+            return True
+        known = [
+            entry for kind in (TOOL, PROMPT, RESOURCE, TEMPLATE) for entry in self._catalog.entries(kind, server=server)
+        ]
+        return any(map(sees, known or [Entry(PROMPT, server, f"{server}:*", {"name": "*"}, settings)]))
+
+    def _server_in(self, name: str) -> str | None:
+        name = self._catalog.aliases.get(name, name)
+        return next((each for each in self._pool.servers if name.startswith((f"{each}:", wire_prefix(each)))), None)
+
+    async def _first_offers(self, kind: Kind, name: str) -> None:
+        """The name says nothing of its server, so any that has not been heard from might have it."""
+        await self._pool.settled()
+        unprefixed = [each for each in self._pool.servers.values() if not (each.settings.prefix or each.checked)]
+        if unprefixed and self._catalog.find(kind, name) is None:
+            await asyncio.gather(*(each.check() for each in unprefixed), return_exceptions=True)
+
+    def unknown(self, kind: Kind, name: str, caller: Caller) -> McpError:
+        """The error for what does not exist. It suggests only what the caller may use."""
+        visible = self._catalog.entries(kind, self._sees(caller))
+        if claimed := [entry.wire for entry in visible if entry.key == name != entry.wire and kind is RESOURCE]:
+            return not_found(kind.noun, name, claimed)
+        by_wire = "__" in name or "://" in name
+        return not_found(kind.noun, name, [entry.wire if by_wire else entry.id for entry in visible])

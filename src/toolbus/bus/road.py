@@ -1,0 +1,107 @@
+"""The bus as an endpoint, and the one road that every use of a tool, prompt or resource takes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from toolbus.bus.fallback import Fallbacks
+from toolbus.bus.once import Once
+from toolbus.bus.resolve import Resolver
+from toolbus.bus.route import Router, retry
+from toolbus.bus.settings import RoadSettings
+from toolbus.bus.subscriptions import listen
+from toolbus.bus.validate import validate
+from toolbus.catalog.index import Catalog, Sees
+from toolbus.connections.pool import Pool
+from toolbus.protocol.endpoint import Caller, Context, Middleware, Request, chain
+from toolbus.protocol.errors import DENIED, McpError, ToolError, no_such_method
+from toolbus.protocol.listeners import Listeners
+from toolbus.protocol.messages import page
+from toolbus.protocol.results import error_result
+from toolbus.protocol.revisions import CALL, COMPLETE, DISCOVER, GET, LISTEN, LISTS, READ, TOOL
+from toolbus.protocol.wire import Json
+from toolbus.store.database import Store
+
+_USES = frozenset({CALL, GET, READ, COMPLETE})
+# Servers come and go, so the bus declares what any of them might have.
+_CAPABILITIES = {
+    "tools": {"listChanged": True},
+    "prompts": {"listChanged": True},
+    "resources": {"listChanged": True, "subscribe": True},
+    "completions": {},
+    "logging": {},
+}
+
+
+@dataclass
+class Stages:
+    """What the layers above add to the road. `None` is a stage with nothing to do."""
+
+    observe: Middleware | None = None
+    record: Middleware | None = None
+    permit: Middleware | None = None
+    rate: Middleware | None = None
+    approve: Middleware | None = None
+    custom: Sequence[Middleware] = ()
+    intend: Middleware | None = None  # Notes that a write is about to be sent.
+    sees: Callable[[Caller], Sees | None] = lambda caller: None  # None: it may see everything.
+    order: Callable[[list[str]], list[str]] = lambda ids: ids  # Equivalent tools, the most promising first.
+
+
+class Road:
+    def __init__(self, catalog: Catalog, pool: Pool, store: Store, listeners: Listeners) -> None:
+        self.catalog, self.pool, self._listeners, self._once = catalog, pool, listeners, Once(store)
+        self.compose(RoadSettings(), Stages())
+
+    def compose(self, settings: RoadSettings, stages: Stages) -> None:
+        """Lay the road. This happens when the configuration changes, never for a call."""
+        self.resolve = Resolver(self.catalog, self.pool, stages.sees)
+        fallback = Fallbacks(settings, stages.order, lambda request, ctx: from_resolve(request, ctx))
+        from_resolve = chain(
+            [
+                self.resolve,
+                stages.permit,
+                validate,
+                self._once,
+                stages.rate,
+                stages.approve,
+                *stages.custom,
+                fallback if settings.fallbacks else None,
+                stages.intend,
+                retry,
+            ],
+            Router(self.pool),
+        )
+        self._road = chain([stages.observe, stages.record], from_resolve)
+        self.sees, self._page_size = stages.sees, settings.page_size
+
+    async def handle(self, request: Request, ctx: Context) -> Json:
+        if request.method not in _USES:
+            return await self._about(request, ctx)
+        try:
+            return await self._road(request, ctx)
+        except ToolError as error:
+            if request.method != CALL:
+                raise McpError(DENIED, str(error), outcome=error.outcome) from None
+            return error_result(str(error))
+
+    async def _about(self, request: Request, ctx: Context) -> Json:
+        if kind := LISTS.get(request.method):
+            await self.pool.settled()
+            entries = self.catalog.entries(kind, self.sees(ctx.caller))
+            found = page(kind.field, entries, request.params, self._page_size)  # type: ignore[arg-type]
+            return found | {kind.field: [entry.shown() for entry in found[kind.field]]}
+        if request.method == LISTEN:
+            return await listen(request, ctx, self._listeners, self._road)
+        if request.method == DISCOVER:
+            return {"capabilities": _CAPABILITIES, **self._instructions(ctx.caller)}
+        raise no_such_method(request.method)
+
+    def _instructions(self, caller: Caller) -> Json:
+        """What the servers that a caller can use want their clients to know."""
+        sees = self.sees(caller)
+        said = [
+            f"## {server}\n{text}"
+            for server, offer in self.catalog.offers.items()
+            if isinstance(text := offer.get("instructions"), str) and text and self.catalog.entries(TOOL, sees, server)
+        ]
+        return {"instructions": "\n\n".join(said)} if said else {}

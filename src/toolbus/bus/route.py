@@ -1,0 +1,93 @@
+"""The road's last two stages: `retry`, which repeats only what is safe to repeat, and `route`."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Awaitable
+from dataclasses import replace
+from time import monotonic
+
+from toolbus.catalog.entry import Entry
+from toolbus.connections.pool import Pool
+from toolbus.protocol.endpoint import Channel, Context, Handler, Request
+from toolbus.protocol.errors import METHOD_NOT_FOUND, McpError, Unavailable
+from toolbus.protocol.listeners import URIS
+from toolbus.protocol.revisions import COMPLETE, LISTEN, READ, UPDATED
+from toolbus.protocol.wire import Json
+
+log = logging.getLogger("toolbus.bus")
+TRIES, FIRST_PAUSE = 3, 0.1
+
+
+async def retry(request: Request, ctx: Context, onward: Handler) -> Json:
+    began, tries, may_have_run = monotonic(), 1, None
+    while True:
+        try:
+            return await onward(request, ctx)
+        except McpError as error:
+            entry: Entry = request.target
+            if error.failure == "protocol":
+                log.warning("%s broke the protocol: %s", entry.id, error.message)
+            if error.failure != "transport":
+                raise
+            may_have_run = may_have_run or (None if isinstance(error, Unavailable) else error)
+            pause = FIRST_PAUSE * 2 ** (tries - 1) * random.uniform(0.5, 1.5)
+            deadline = min(began + entry.settings.call_timeout, ctx.deadline or float("inf"))
+            hopeless = isinstance(error.data, dict) and "retryAfter" in error.data
+            if tries == TRIES or hopeless or (may_have_run and not entry.idempotent) or monotonic() + pause >= deadline:
+                raise (may_have_run or error) from None  # A later refusal does not undo an earlier try.
+        await asyncio.sleep(pause)
+        tries += 1
+
+
+class Router:
+    """Hands a request to its server, under the name that the server knows."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    def __call__(self, request: Request, ctx: Context) -> Awaitable[Json]:
+        entry: Entry = request.target
+        if (upstream := self._pool.servers.get(entry.server)) is None:
+            raise Unavailable(f"The server {entry.server!r} was removed.", {"retryAfter": None})
+        method, params, field = request.method, request.params, entry.kind.key
+        if method == COMPLETE:
+            ref = params["ref"] | {"name" if field == "name" else "uri": entry.key}
+            return _completion(upstream.handle(Request(method, params | {"ref": ref}), ctx))
+        if method == LISTEN:
+            ctx = replace(ctx, channel=_Renaming(ctx.channel, entry))
+            return upstream.handle(Request(method, {"notifications": {URIS: [entry.key]}}), ctx)
+        result = upstream.handle(Request(method, {**params, field: entry.key}, request.id), ctx)
+        return _contents(result, entry) if method == READ else result
+
+
+async def _completion(result: Awaitable[Json]) -> Json:
+    try:
+        return await result
+    except McpError as error:
+        if error.code != METHOD_NOT_FOUND:
+            raise
+        return {"completion": {"values": []}}  # The bus declares completions; this server has none.
+
+
+async def _contents(pending: Awaitable[Json], entry: Entry) -> Json:
+    result = await pending
+    if "cacheScope" in result:  # Who may read it is our decision, so no shared cache may keep it.
+        result = result | {"cacheScope": "private"}
+    if entry.wire != entry.key and isinstance(contents := result.get("contents"), list):
+        result = result | {"contents": [_renamed(part, entry) for part in contents]}
+    return result
+
+
+def _renamed(part: Json, entry: Entry) -> Json:
+    if not (isinstance(part, dict) and str(part.get("uri")).startswith(entry.key)):
+        return part
+    return part | {"uri": entry.wire + part["uri"].removeprefix(entry.key)}
+
+
+class _Renaming(Channel):
+    def __init__(self, channel: Channel, entry: Entry) -> None:
+        self._channel, self._entry = channel, entry
+
+    def notify(self, method: str, params: Json) -> None:
+        self._channel.notify(method, _renamed(params, self._entry) if method == UPDATED else params)

@@ -1,0 +1,43 @@
+"""The `validate` stage: a tool's arguments are checked here, so that a bad call never reaches its server."""
+
+from collections.abc import Awaitable
+from difflib import get_close_matches
+
+from toolbus.catalog.entry import Entry
+from toolbus.protocol.endpoint import Context, Handler, Request
+from toolbus.protocol.headers import check_param_headers
+from toolbus.protocol.messages import object_param
+from toolbus.protocol.revisions import CALL
+from toolbus.protocol.schema import invalid_arguments, unknown_arguments
+from toolbus.protocol.wire import Json
+
+# With any of these, a schema may know of arguments beyond its `properties`.
+_OPEN = {"additionalProperties", "patternProperties", "unevaluatedProperties", "allOf", "anyOf", "oneOf", "if", "$ref"}
+
+
+def validate(request: Request, ctx: Context, onward: Handler) -> Awaitable[Json]:
+    if request.method == CALL:
+        entry: Entry = request.target
+        arguments = object_param(request.params, "arguments")
+        if entry.marks and ctx.headers is not None:
+            check_param_headers(entry.marks, arguments, ctx.headers)
+        if schema := entry.schema:
+            schema.check_arguments(entry.id, arguments)
+            if (known := schema.source.get("properties")) and not arguments.keys() <= known.keys():
+                _refuse_misspellings(entry, arguments)
+    return onward(request, ctx)
+
+
+def strangers(schema: Json, arguments: Json) -> Json:
+    """The arguments that a schema neither names nor makes room for."""
+    known = schema.get("properties")
+    return {} if not known or _OPEN & schema.keys() else {name: None for name in arguments if name not in known}
+
+
+def _refuse_misspellings(entry: Entry, arguments: Json) -> None:
+    """Most schemas let an unknown argument pass, and a misspelled option would then be silently ignored."""
+    schema = entry.definition["inputSchema"]
+    unused = [name for name in schema["properties"] if name not in arguments]
+    unknown = list(strangers(schema, arguments))[:20]
+    if typos := {name: None for name in unknown if get_close_matches(name[:100], unused, n=1, cutoff=0.8)}:
+        raise invalid_arguments(entry.id, unknown_arguments(schema, typos))

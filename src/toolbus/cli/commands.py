@@ -1,0 +1,66 @@
+"""Every command. Each is imported only when it is run, which keeps `--help` quick."""
+
+from cyclopts import App, Group, Parameter
+
+from toolbus.protocol.revisions import TOOLBUS_VERSION
+
+_COMMANDS = {
+    "Serve": [
+        ("serve", "serve:serve", "Serve every configured server at one address."),
+        ("init", "setup:init", "Start a toolbus.yaml, from a client's file if there is one."),
+        ("device", "device:device", "Serve the device server alone."),
+    ],
+    "Use": [
+        ("tools", "using:tools", "List the tools."),
+        ("resources", "using:resources", "List the resources and templates."),
+        ("prompts", "using:prompts", "List the prompts."),
+        ("search", "using:search", "Find the best tools for a request."),
+        ("call", "using:call", "Call a tool."),
+        ("read", "using:read", "Read a resource."),
+        ("prompt", "using:prompt", "Fill in a prompt."),
+    ],
+    "Look after": [
+        ("status", "servers:status", "Show each server's state."),
+        ("doctor", "servers:doctor", "Find what is wrong, and how to mend it."),
+        ("logs", "servers:logs", "Show a server's stderr."),
+        ("restart", "servers:restart", "Restart a server."),
+        ("lock", "lock:lock", "Write toolbus.lock, or compare the tools with it."),
+        ("versions", "lock:versions", "Show how tools have changed, or accept the changes."),
+        ("login", "login:login", "Sign in to a server."),
+    ],
+    "Govern": [
+        ("token", "access:token", "Create, list and revoke tokens."),
+        ("approvals", "oversight:approvals", "List the calls that wait for approval."),
+        ("approve", "oversight:approve", "Let a waiting call run."),
+        ("deny", "oversight:deny", "Refuse a waiting call."),
+        ("audit", "oversight:audit", "Show who called what."),
+    ],
+    "Agents": [
+        ("run", "agents:run", "Run an agent file."),
+        ("ask", "agents:ask", "Have a request done with any of the tools."),
+        ("runs", "agents:runs", "List runs, or show one with its decisions."),
+        ("resume", "agents:resume", "Go on with a run that stopped."),
+        ("cancel", "agents:cancel", "Cancel a run."),
+        ("learned", "agents:learned", "Show or reset what runs have taught."),
+    ],
+    "Grow": [
+        ("add", "market:add", "Add a server to the file."),
+        ("remove", "market:remove", "Remove a server from the file."),
+        ("market", "market:market", "Find, add and publish servers, and see their usage."),
+        ("worker", "cluster:worker", "Take runs from the cluster's queue."),
+        ("cluster", "cluster:cluster", "See the nodes, or move the store to PostgreSQL."),
+    ],
+}
+
+app = App(
+    name="toolbus",
+    help="Write MCP servers, plug them in behind one governed endpoint, and run agents on top.",
+    help_format="plaintext",
+    version=TOOLBUS_VERSION,
+    default_parameter=Parameter(negative=()),
+    result_action="return_none",
+)
+for position, (title, commands) in enumerate(_COMMANDS.items()):
+    group = Group(title, sort_key=position)
+    for order, (name, where, summary) in enumerate(commands):
+        app.command(f"toolbus.cli.{where}", name=name, help=summary, group=group, sort_key=order)

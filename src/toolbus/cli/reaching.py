@@ -1,0 +1,107 @@
+"""The options that every command has, and reaching the operations that they point at."""
+
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter
+
+from toolbus.app.state import State, home
+from toolbus.cli.asking import terminal_context
+from toolbus.cli.showing import confirm, note
+from toolbus.protocol.errors import UsageError
+from toolbus.server.running import run
+from toolbus.telemetry import logs
+
+if TYPE_CHECKING:
+    from toolbus.app.settings import Config
+
+Operate = Callable[..., Awaitable[Any]]  # `await operate("tools", tag="code")`
+Json = Annotated[bool, Parameter(name="--json", help="Print JSON.")]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Where:
+    config: Annotated[str | None, Parameter(name=["--config", "-c"])] = None
+    """A configuration file, or the URL of any MCP server. Default: toolbus.yaml, then .mcp.json, here."""
+    header: tuple[str, ...] = ()
+    """`Name: value`, to send to that URL."""
+
+    @property
+    def url(self) -> str | None:
+        return self.config if self.config and self.config.startswith(("http://", "https://")) else None
+
+    @property
+    def file(self) -> Path | None:
+        if self.config:
+            return None if self.url else Path(self.config).expanduser().absolute()
+        from toolbus.app.config import find
+
+        return find(Path.cwd())
+
+    def load(self) -> "Config":
+        from toolbus.app import config, sources
+
+        if self.url:
+            if not all(":" in each for each in self.header):
+                raise UsageError("Write --header as 'Name: value'.")
+            pairs = (each.split(":", 1) for each in self.header)
+            return sources.at_address(self.url, {name.strip(): value.strip() for name, value in pairs})
+        if self.header:
+            raise UsageError("--header goes with -c URL. For a server in a file, set its `headers`.")
+        if (file := self.file) is None:
+            return sources.builtin()
+        loaded = config.load(file)
+        if not self.config and (commands := config.commands_of(loaded)) and not config.is_trusted(loaded, home()):
+            note("\n  ".join([f"{file} was found here, and may come from someone else. It would use:", *commands]))
+            if not (sys.stdin and sys.stdin.isatty() and confirm("Trust it?")):
+                raise UsageError(
+                    f"Nothing was run. If you trust the file, say yes on a terminal, or add -c {file.name}."
+                )
+            config.trust(loaded, home())
+        return loaded
+
+    def state(self, stack: AsyncExitStack) -> State:
+        """Nothing is kept of a URL."""
+        return State(Path(stack.enter_context(tempfile.TemporaryDirectory()))) if self.url else State.of(self.file)
+
+
+HERE = Where()
+
+
+@asynccontextmanager
+async def reach(where: Where) -> AsyncIterator[Operate]:
+    """The operations of the node that is running for this file, or else of one made for this command."""
+    async with AsyncExitStack() as stack:
+        state = where.state(stack)
+        operations: Operate
+        if running := state.running():
+            from toolbus.app.remote import Remote
+
+            operations = Remote(running["url"], running["token"])
+        else:
+            from toolbus.app.node import Node
+
+            logs.configure("error")
+            operations = (await stack.enter_async_context(Node(where.load(), state))).operations
+
+        async def operate(name: str, /, **arguments: Any) -> Any:
+            return await operations(name, terminal_context(), arguments)
+
+        yield operate
+
+
+def operate(where: Where, name: str, /, **arguments: Any) -> Any:
+    """Run one operation, and return its result."""
+
+    async def once() -> Any:
+        async with reach(where) as operations:
+            return await operations(name, **arguments)
+
+    with redirect_stdout(sys.stderr):  # A server in this process may print.
+        return run(once())

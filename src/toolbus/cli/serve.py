@@ -1,0 +1,74 @@
+"""`toolbus serve`."""
+
+import asyncio
+import json
+import sys
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from toolbus.app.config import without_self
+from toolbus.app.governance import CLIENT
+from toolbus.app.node import Node
+from toolbus.app.serving import Service
+from toolbus.cli.reaching import HERE, Where
+from toolbus.cli.servers import show_status
+from toolbus.cli.showing import note
+from toolbus.protocol.endpoint import Context
+from toolbus.server.running import on_stop_signal, run, settle_memory
+from toolbus.server.settings import HttpSettings
+from toolbus.server.stdio import StdioServer, claim_stdio
+from toolbus.telemetry import logs
+
+
+def serve(
+    *,
+    port: Annotated[int | None, Parameter(help="Default: 18900.")] = None,
+    host: Annotated[str | None, Parameter(help="Default: 127.0.0.1.")] = None,
+    stdio: Annotated[bool, Parameter(help="Serve one client over stdin and stdout.")] = False,
+    search: Annotated[bool, Parameter(help="Show clients a search tool and a call tool in place of all.")] = False,
+    no_auth: Annotated[bool, Parameter(help="Let clients in without a token. On loopback only.")] = False,
+    where: Where = HERE,
+) -> None:
+    claimed = claim_stdio() if stdio else None
+    logs.configure()
+    config = where.load()
+    http = HttpSettings(port=0) if stdio else config.settings.http
+    http = replace(http, host=host or http.host, port=http.port if port is None else port)
+
+    async def main() -> None:
+        stop = asyncio.Event()
+        on_stop_signal(stop.set)
+        async with AsyncExitStack() as stack:
+            node = await stack.enter_async_context(Node(without_self(config, http.port), where.state(stack)))
+            service = Service(node, http, search=search, auth=not no_auth)
+            await stack.enter_async_context(service.open())
+            settle_memory()
+            greeting = asyncio.create_task(_greet(service, stdio, no_auth))
+            stack.callback(greeting.cancel)
+            if claimed:
+                talk = asyncio.create_task(StdioServer(service.front, claimed, CLIENT).serve(http.drain))
+                talk.add_done_callback(lambda _: stop.set())
+                stack.push_async_callback(asyncio.wait, [talk])
+                stack.callback(talk.cancel)
+            await stop.wait()
+
+    run(main())
+
+
+async def _greet(service: Service, stdio: bool, no_auth: bool) -> None:
+    node = service.node
+    if not stdio:
+        note(f"toolbus is serving {service.port.url}/mcp\n")
+    show_status(await node.servers.status(Context()), sys.stderr)
+    if stdio:
+        return
+    entry: dict[str, object] = {"type": "http", "url": f"{service.port.url}/mcp"}
+    token, on_terminal = node.governance.client_token, sys.stderr.isatty()
+    if not no_auth:
+        entry["headers"] = {"Authorization": f"Bearer {token if on_terminal else 'TOKEN'}"}
+    note(f"\nPaste this into your client:\n{json.dumps({'mcpServers': {'toolbus': entry}}, indent=2)}")
+    if not (no_auth or on_terminal):  # A secret never goes into a log.
+        note(f"TOKEN is in {node.state.folder / 'client.token'}")

@@ -1,0 +1,64 @@
+"""The commands that look after servers."""
+
+import sys
+from typing import Annotated, Any, TextIO
+
+from cyclopts import Parameter
+
+from toolbus.cli.reaching import HERE, Json, Where, operate
+from toolbus.cli.showing import note, say, show_json, table
+
+Server = Annotated[str, Parameter(help="Its name in the configuration.")]
+
+
+def show_status(status: Any, file: TextIO | None = None) -> None:
+    columns = ("name", "state", "tools", "resources", "prompts", "transport", "protocol")
+    if status["servers"]:
+        table(
+            ["SERVER", *map(str.upper, columns[1:])],
+            [[each[key] for key in columns] for each in status["servers"]],
+            file,
+        )
+    else:
+        say("No servers are configured. Add some under `servers`, or run `toolbus init`.", file)
+    for server in status["servers"]:
+        troubles = [server["problem"], server["breaker"] == "open" and "keeps failing, so its breaker is open"]
+        for trouble in filter(None, [*troubles, *(f"lists something unusable: {each}" for each in server["left_out"])]):
+            say(f"\n{server['name']} {trouble}", file)
+    for line in status["notes"]:
+        say(f"\n{line}", file)
+
+
+def status(*, json: Json = False, where: Where = HERE) -> None:
+    (show_json if json else show_status)(operate(where, "status"))
+
+
+def doctor(*, json: Json = False, where: Where = HERE) -> None:
+    findings = operate(where, "doctor")
+    if json:
+        show_json(findings)
+    for each in [] if json else findings:
+        say(f"{'ok  ' if each['ok'] else 'FAIL'}  {each['subject']}: {each['cause']} {each.get('fix') or ''}".rstrip())
+    if not all(each["ok"] for each in findings):
+        sys.exit(1)
+
+
+def logs(
+    server: Server,
+    /,
+    *,
+    lines: Annotated[int, Parameter(name=["-n", "--lines"], help="How many to show.")] = 100,
+    json: Json = False,
+    where: Where = HERE,
+) -> None:
+    found = operate(where, "logs", server=server, lines=lines)
+    if json:
+        show_json(found)
+    elif found:
+        say("\n".join(found))
+    else:
+        note(f"{server} has written nothing to stderr.")
+
+
+def restart(server: Server, /, *, where: Where = HERE) -> None:
+    say(f"{server} is {operate(where, 'restart', server=server)['state']}.")

@@ -1,0 +1,62 @@
+"""Writing to the terminal. What comes from a server, a caller or a model stays text."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn, TextIO
+
+from toolbus.protocol.wire import encode
+
+# Controls can move the cursor or set the clipboard, and direction marks can make one thing read as another.
+_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def inert(text: object) -> str:
+    return _ACTIVE.sub(lambda found: ascii(found[0])[1:-1], str(text).replace("\r\n", "\n"))
+
+
+def say(text: object = "", file: TextIO | None = None) -> None:
+    file = file or sys.stdout
+    print(inert(text).encode(file.encoding, "backslashreplace").decode(file.encoding), file=file, flush=True)
+
+
+def note(text: object = "") -> None:
+    say(text, sys.stderr)
+
+
+def fail(message: str) -> NoReturn:
+    note(f"error: {message}")
+    sys.exit(1)
+
+
+def show_json(value: Any) -> None:
+    """On one line, with every number exact."""
+    text = _ACTIVE.sub(lambda found: json.dumps(found[0])[1:-1].replace("\x7f", r"\u007f"), encode(value).decode())
+    sys.stdout.buffer.write(f"{text}\n".encode())
+    sys.stdout.buffer.flush()
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[object]], file: TextIO | None = None) -> None:
+    """Columns that line up, a row to a line, so that `grep` and `cut` work on them."""
+    from rich.cells import cell_len
+
+    lines = [[" ".join(inert("" if cell is None else cell).split()) for cell in row] for row in [heads, *rows] if row]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        say(
+            "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)).rstrip(),
+            file,
+        )
+
+
+def summary(text: object, width: int = 100) -> str:
+    """The first line of a description."""
+    first = next(iter(str(text or "").strip().splitlines()), "")
+    return first if len(first) <= width else f"{first[: width - 3]}..."
+
+
+def confirm(question: str) -> bool:
+    """Only an explicit yes is a yes."""
+    print(f"{inert(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")

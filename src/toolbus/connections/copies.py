@@ -1,0 +1,163 @@
+"""One running copy of a server, through its lives: started on demand, watched, and started again after a crash."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from toolbus.connections import health
+from toolbus.connections.connection import Connection
+from toolbus.connections.link import Link
+from toolbus.connections.offers import Follower
+from toolbus.connections.settings import ServerSettings
+from toolbus.protocol.errors import McpError, Unavailable, UsageError
+from toolbus.telemetry.errors import reported
+
+log = logging.getLogger("toolbus.connections")
+_LONGEST_PAUSE, _WORTH_WAITING = 30.0, 1.0
+_SETTLED_AFTER = 10.0  # Seconds of life after which a crash no longer lengthens the pause.
+
+
+@dataclass
+class Launch:
+    """What a copy needs from its server."""
+
+    name: str
+    settings: ServerSettings
+    connect: Callable[["Copy"], AbstractAsyncContextManager[Connection]]
+    follow: Callable[["Copy", Connection], Follower]
+    turn: asyncio.Semaphore  # Servers start a few at a time.
+    on_change: Callable[["Copy"], None]
+
+
+class Copy:
+    def __init__(self, launch: Launch, owner: str = "") -> None:
+        self._launch, self.owner = launch, owner  # The caller whose own it is, if it is not shared.
+        self.connection: Connection | None = None  # While it takes calls.
+        self.link: Link | None = None
+        self.calls = 0  # In flight, subscriptions included.
+        self.served = False  # Whether it may now hold state that a caller relies on.
+        self.last_used = monotonic()
+        self.failures = self.starts = 0
+        self.problem: str | None = None  # Why it last failed, until it is up again.
+        self.settled = asyncio.Event()  # It is up, has failed, or is taking too long to wait for.
+        self._next_start = 0.0
+        self._starting: asyncio.Future[Connection] | None = None
+        self._stopping = asyncio.Event()
+        self._life: asyncio.Task[None] | None = None
+
+    @property
+    def state(self) -> str:
+        return "running" if self.connection else "starting" if self._starting else "failed" if self.problem else "idle"
+
+    def ready(self) -> Awaitable[Connection]:
+        """Its connection, once started. Raises `Unavailable`."""
+        if (wait := self._next_start - monotonic()) > _WORTH_WAITING and not self.connection:
+            raise Unavailable(self.problem or "is restarting", {"retryAfter": wait})
+        return asyncio.shield(self.start())
+
+    def start(self) -> asyncio.Future[Connection]:
+        if self.connection and self.link and self.link.ended.done():
+            self.connection = self._starting = None
+        if self._starting is None:
+            self._starting, self._stopping = asyncio.get_running_loop().create_future(), asyncio.Event()
+            self._starting.add_done_callback(lambda started: started.exception())
+            self._life = asyncio.create_task(self._live(self._life, self._starting, self._stopping))
+        return self._starting
+
+    def stop(self) -> asyncio.Task[None] | None:
+        """Take no more calls, and end. The task is done once nothing of it is left."""
+        self._stopping.set()
+        if self._life and self._starting and not self._starting.done():
+            self._starting.set_exception(Unavailable("was stopped"))
+            self._life.cancel()
+        self.connection, self._starting, self._next_start, self.failures = None, None, 0.0, 0
+        self.settled.set()
+        return self._life
+
+    async def _live(
+        self, previous: asyncio.Task[None] | None, started: asyncio.Future[Connection], stopping: asyncio.Event
+    ) -> None:
+        if previous and self._launch.settings.url is None:
+            await asyncio.wait([previous])  # Two copies of a child never overlap.
+        await asyncio.sleep(self._next_start - monotonic())
+        try:
+            async with AsyncExitStack() as stack:
+                self.connection = connection = await self._open(stack)
+                self.problem, self.served, self.last_used, began = None, False, monotonic(), monotonic()
+                started.set_result(connection)
+                self._launch.on_change(self)
+                if reason := await self._watch(connection, stopping):
+                    self.failures = 0 if monotonic() - began > _SETTLED_AFTER else self.failures
+                    self._failed(started, reason)
+                    await _last_calls(connection)
+        except Exception as error:
+            if not started.done():
+                self._failed(started, f"did not start: {self._explain(error)}")
+                started.set_exception(Unavailable(self.problem or ""))
+            else:
+                reported(error, f"The server {self._launch.name!r} did not stop cleanly")
+
+    async def _open(self, stack: AsyncExitStack) -> Connection:
+        launch = self._launch
+        if launch.settings.problem:
+            raise UsageError(launch.settings.problem)
+        await launch.turn.acquire()
+        self.link, self.starts = None, self.starts + 1
+        stalled = asyncio.create_task(health.until_stalled(lambda: self.link.pid if self.link else None))
+        stalled.add_done_callback(lambda _: launch.turn.release())
+        stalled.add_done_callback(lambda _: self.settled.set())
+        try:
+            async with asyncio.timeout(launch.settings.start_timeout):
+                connection = await stack.enter_async_context(launch.connect(self))
+                stack.callback((follower := launch.follow(self, connection)).stop)
+                await follower.start()
+                return connection
+        finally:
+            stalled.cancel()
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, TimeoutError):
+            waited, tail = self._launch.settings.start_timeout, self.link.last_words() if self.link else ""
+            return f"gave no answer in {waited:g} s. If it is only slow, raise `start_timeout`{tail}"
+        if isinstance(error, McpError | UsageError):
+            return str(error)
+        return reported(error, f"{type(error).__name__}: {error}").message
+
+    async def _watch(self, connection: Connection, stopping: asyncio.Event) -> str | None:
+        """Wait for this life's end, and return the fault that ended it, if one did."""
+        settings, calls = self._launch.settings, connection.calls
+        watches: list[asyncio.Future[Any]] = []
+        if calls and not settings.python:
+            watches.append(asyncio.create_task(health.until_hung(connection, calls, settings)))
+            if calls.link.pid and (settings.memory or settings.cpu):
+                watches.append(asyncio.create_task(health.until_over_limit(calls.link.pid, settings)))
+        stop: asyncio.Future[Any] = asyncio.create_task(stopping.wait())
+        try:
+            ends = [*watches, stop, *([calls.link.ended] if calls else [])]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in (*watches, stop):
+                task.cancel()
+        for watch in watches:
+            if calls and watch.done():
+                calls.link.lose(watch.result())
+        return calls.link.ended.result() if calls and not stopping.is_set() else None
+
+    def _failed(self, life: asyncio.Future[Connection], reason: str) -> None:
+        log.warning("the server %r %s", self._launch.name, reason)
+        self._next_start = monotonic() + (min(0.1 * 2**self.failures, _LONGEST_PAUSE) if self.failures else 0)
+        self.problem, self.failures = reason, min(self.failures + 1, 20)
+        if self._starting is life:
+            self.connection = self._starting = None
+            self._launch.on_change(self)
+        self.settled.set()
+
+
+async def _last_calls(connection: Connection) -> None:
+    """Over HTTP each call has its own request, which may still be answered or say that it never ran."""
+    if connection.calls and (left := [call.reply for call in connection.calls.waiting.values() if call.timeout]):
+        await asyncio.wait(left)

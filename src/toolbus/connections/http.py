@@ -1,0 +1,214 @@
+"""The two HTTP transports: Streamable HTTP, and the HTTP+SSE that it replaced."""
+
+import asyncio
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urljoin
+
+from toolbus.connections.link import Call, Link
+from toolbus.connections.web import Response, Web
+from toolbus.protocol.errors import McpError, OutcomeUnknown, TransportError, Unavailable
+from toolbus.protocol.framing import Events
+from toolbus.protocol.wire import Json, decode, encode
+
+_POST = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
+_GET = {"accept": "text/event-stream"}
+_LONGEST_PAUSE = 30
+
+
+class Refused(Unavailable):
+    """A 4xx status, by which a server says that it did not run the request."""
+
+    def __init__(self, status: int, detail: str = "") -> None:
+        fix = ". Give it credentials in `headers`, or sign in with `toolbus login`" if status in (401, 403) else ""
+        super().__init__(f"answered HTTP {status}{f' ({detail[:200]})' if detail else ''}{fix}")
+        self.status = status
+
+
+class _WebLink(Link):
+    def __init__(self, url: str, web: Web) -> None:
+        super().__init__()
+        self._url, self._web = url, web
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def send(self, message: Json, call: Call | None = None, headers: dict[str, str] | None = None) -> None:
+        task = self._spawn(self._carry(encode(message), call, headers or {}))
+        if call:
+            call.carrier = task
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _carry(self, body: bytes, call: Call | None, headers: dict[str, str]) -> None:
+        try:
+            await self._post(body, call, headers)
+        except (McpError, ValueError) as error:
+            if call:
+                call.fail(error if isinstance(error, McpError) else OutcomeUnknown(f"broke the protocol: {error}"))
+
+    async def _post(self, body: bytes, call: Call | None, headers: dict[str, str]) -> None:
+        raise NotImplementedError
+
+    async def initialized(self, message: Json) -> None:
+        await self._post(encode(message), None, {})
+
+    def _deliver(self, data: bytes, call: Call | None) -> None:
+        try:
+            message = decode(data)
+        except ValueError:
+            return
+        self.on_message(message, call)
+
+    async def _failure(self, response: Response, call: Call | None) -> McpError:
+        """What a status of 300 or more means for a call."""
+        try:
+            body = decode(await response.read())
+            error = McpError.from_wire(body["error"])
+        except (ValueError, LookupError, TypeError):
+            body, error = {}, None
+        if error and call and body.get("id") == call.id and response.status not in (401, 403):
+            return error
+        if response.status >= 500:
+            return OutcomeUnknown(f"answered HTTP {response.status}")
+        return Refused(response.status, error.message if error and response.status not in (401, 403) else "")
+
+    async def close(self) -> None:
+        self.end("was closed")
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._web.close()
+
+
+class HttpLink(_WebLink):
+    transport = "http"
+    _session: str | None = None
+
+    @property
+    def stateful(self) -> bool:
+        return self._session is not None
+
+    def _conversation(self) -> dict[str, str]:
+        headers = {"mcp-session-id": self._session, "mcp-protocol-version": self.version}
+        return {name: value for name, value in headers.items() if value}
+
+    async def _post(self, body: bytes, call: Call | None, headers: dict[str, str]) -> None:
+        events = Events()
+        async with self._web.request("POST", self._url, _POST | self._conversation() | headers, body) as response:
+            if response.status >= 300:
+                failure = await self._failure(response, call)
+                # The spec says 404; servers that follow the TypeScript SDK's example say 400.
+                if self._session and (
+                    response.status == 404 or (response.status == 400 and "session" in failure.message.lower())
+                ):
+                    self.end("forgot our session")
+                    raise Unavailable("forgot our session")
+                raise failure
+            if self.version is None and not headers:
+                self._session = response.headers.get("mcp-session-id")
+            if not response.streams:
+                self._deliver(await response.read(), call)
+            else:
+                with suppress(OSError):
+                    await self._read(response, events, call)
+        while call and not call.reply.done():
+            await self._resume(events, call)
+
+    async def _read(self, response: Response, events: Events, call: Call | None) -> None:
+        async for chunk in response.chunks:
+            for name, data in events.feed(chunk):
+                if name == "message":
+                    self._deliver(data, call)
+            if call and call.reply.done():  # The stream should end now. If it does, its connection is used again.
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(1):
+                        await response.read()
+                return
+
+    async def _resume(self, events: Events, call: Call) -> None:
+        """A legacy server may close a call's stream, and expect us to come back for the rest."""
+        if not (self.version and events.last_id):
+            raise OutcomeUnknown("ended its response without a reply")
+        await asyncio.sleep(1 if events.retry is None else events.retry)
+        with suppress(Unavailable):  # That is said of the GET. The call itself did arrive.
+            if await self._get(events, call):
+                return
+        raise OutcomeUnknown("ended its response without a reply, and would not resume it")
+
+    async def _get(self, events: Events, call: Call | None) -> bool:
+        """Read one GET stream to its end. Whether the server gave one."""
+        headers = _GET | self._conversation() | ({"last-event-id": events.last_id} if events.last_id else {})
+        async with self._web.request("GET", self._url, headers) as response:
+            self._listening.set()
+            if given := response.status == 200 and response.streams:
+                await self._read(response, events, call)
+            return given
+
+    async def initialized(self, message: Json) -> None:
+        await super().initialized(message)
+        self._listening = asyncio.Event()
+        self._spawn(self._listen())
+        with suppress(TimeoutError):  # Some servers hold the headers back until they have an event.
+            await asyncio.wait_for(self._listening.wait(), 0.5)
+
+    async def _listen(self) -> None:
+        """Keep open the stream for what belongs to no call, if the server has one."""
+        events, pause, had_one = Events(), 0.5, False
+        while not self.ended.done():
+            try:
+                if not await self._get(events, None):
+                    if had_one:
+                        self.end("forgot our session")
+                    return
+                pause = 0.5
+            except (TransportError, ValueError):
+                pause = min(pause * 2, _LONGEST_PAUSE)
+            had_one, last_id, events = self._listening.is_set(), events.last_id, Events()
+            events.last_id = last_id
+            await asyncio.sleep(pause)
+
+    async def close(self) -> None:
+        try:
+            if self._session and not self.ended.done():
+                with suppress(TransportError, TimeoutError):
+                    async with asyncio.timeout(1), self._web.request("DELETE", self._url, self._conversation()):
+                        pass
+        finally:
+            await super().close()
+
+
+class SseLink(_WebLink):
+    transport = "sse"
+
+    async def open(self) -> None:
+        self._endpoint: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._spawn(self._listen())
+        await asyncio.wait([self._endpoint, self.ended], return_when=asyncio.FIRST_COMPLETED)
+        if not self._endpoint.done():
+            raise Unavailable(self.ended.result())
+
+    async def _listen(self) -> None:
+        reason, events = "closed its stream", Events()
+        try:
+            async with self._web.request("GET", self._url, _GET) as response:
+                if response.status != 200 or not response.streams:
+                    refusal = Refused(response.status).message
+                    raise Unavailable(refusal if response.status in (401, 403) else f"{refusal}, not MCP. Check `url`")
+                async for chunk in response.chunks:
+                    for name, data in events.feed(chunk):
+                        if name == "endpoint" and not self._endpoint.done():
+                            self._endpoint.set_result(urljoin(self._url, data.decode().strip()))
+                        elif name == "message":
+                            self._deliver(data, None)
+        except (McpError, ValueError) as error:
+            reason = str(error)
+        self.lose(reason)
+
+    async def _post(self, body: bytes, call: Call | None, headers: dict[str, str]) -> None:
+        async with self._web.request("POST", self._endpoint.result(), _POST, body) as response:
+            if response.status >= 300:
+                raise await self._failure(response, call)
+            await response.read()

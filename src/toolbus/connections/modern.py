@@ -1,0 +1,135 @@
+"""Speaking 2026-07-28 to an upstream: the envelope, the headers, and the rounds of `input_required`."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from toolbus.connections.calls import Calls
+from toolbus.connections.connection import CLIENT, Era
+from toolbus.connections.link import Call
+from toolbus.connections.settings import ServerSettings
+from toolbus.protocol.endpoint import Context, Request
+from toolbus.protocol.errors import INVALID_REQUEST, McpError, OutcomeUnknown, Unavailable
+from toolbus.protocol.headers import PARAM_PREFIX, Marks, encode_value, marks_of, param_headers
+from toolbus.protocol.messages import id_of, object_param
+from toolbus.protocol.revisions import (
+    CALL,
+    CANCELLED,
+    CAPABILITIES,
+    CLIENT_INFO,
+    DISCOVER,
+    LISTEN,
+    LOG,
+    LOG_LEVEL,
+    MODERN,
+    ROOTS,
+    SERVER_INFO,
+    SUBSCRIPTION_ID,
+    TARGET_FIELD,
+    TOOL,
+    VERSION,
+)
+from toolbus.protocol.wire import Json
+
+log = logging.getLogger("toolbus.connections")
+MAX_ROUNDS = 100
+_TASKS = "io.modelcontextprotocol/tasks"
+
+
+class Modern(Era):
+    def __init__(self, calls: Calls, settings: ServerSettings) -> None:
+        super().__init__(calls, settings)
+        self._over_http = calls.link.transport == "http"
+        self._marks: dict[str, Marks] = {}
+
+    async def discover(self) -> list[str]:
+        """Learn what the server is, and return the revisions that it lists."""
+        found = await self._send(DISCOVER, {}, Context(), None)
+        info = object_param(found, "_meta").get(SERVER_INFO)
+        self.hello = {**found, "serverInfo": info, "protocolVersion": MODERN}
+        return versions if isinstance(versions := found.get("supportedVersions"), list) else []
+
+    async def handle(self, request: Request, ctx: Context) -> Json:
+        method = request.method
+        timeout = None if method == LISTEN else self._settings.call_timeout
+        result = await self._send(method, request.params, ctx, timeout)
+        if result.get("resultType", "complete") != "complete":
+            result = await self._more_rounds(request, ctx, result)
+        result.pop("resultType", None)
+        if type(meta := result.get("_meta")) is dict and meta.pop(SERVER_INFO, None) and not meta:
+            del result["_meta"]
+        if method == TOOL.method and self._over_http and isinstance(tools := result.get("tools"), list):
+            result["tools"] = list(filter(self._learn_marks, tools))
+        return result
+
+    async def _send(self, method: str, params: Json, ctx: Context, timeout: float | None) -> Json:
+        meta = self._meta(method, params, ctx)
+        meta[VERSION], meta[CLIENT_INFO], meta[CAPABILITIES] = MODERN, CLIENT, self._capabilities(ctx)
+        if ctx.log_level:
+            meta[LOG_LEVEL] = ctx.log_level
+        headers = self._headers(method, params, ctx) if self._over_http else None
+        return await self._calls.call(method, {**params, "_meta": meta}, ctx, timeout, headers)
+
+    def _capabilities(self, ctx: Context) -> Json:
+        declared = ctx.capabilities | {"roots": {}} if self._roots else ctx.capabilities
+        if isinstance(extensions := declared.get("extensions"), dict):  # We could not route a task's later requests.
+            return declared | {"extensions": {name: each for name, each in extensions.items() if name != _TASKS}}
+        return declared
+
+    def _headers(self, method: str, params: Json, ctx: Context) -> dict[str, str]:
+        headers = {"mcp-protocol-version": MODERN, "mcp-method": method}
+        if field := TARGET_FIELD.get(method):
+            headers["mcp-name"] = encode_value(params.get(field))
+        if method == CALL:
+            prefix = PARAM_PREFIX.encode()
+            given = (ctx.headers or {}).items()
+            headers |= {name.decode(): value.decode("latin-1") for name, value in given if name.startswith(prefix)}
+            headers |= param_headers(self._marks.get(params["name"], {}), params.get("arguments") or {})
+        return headers
+
+    def _learn_marks(self, tool: Json) -> bool:
+        """Whether the tool may be listed: the spec hides one whose header markings are invalid."""
+        with suppress(LookupError, TypeError):  # The catalog reports a malformed tool.
+            try:
+                self._marks[tool["name"]] = marks_of(tool["inputSchema"])
+            except ValueError as error:
+                log.warning("the tool %r is left out: %s", tool["name"], error)
+                return False
+        return True
+
+    async def _more_rounds(self, request: Request, ctx: Context, result: Json) -> Json:
+        for round in range(MAX_ROUNDS):
+            if (kind := result.get("resultType", "complete")) == "complete":
+                return result
+            questions = result.get("inputRequests") or {}
+            if kind != "input_required" or type(questions) is not dict or set(map(type, questions.values())) - {dict}:
+                raise McpError(INVALID_REQUEST, f"The server sent a result that we cannot follow, of type {kind!r}.")
+            again = {"requestState": result["requestState"]} if "requestState" in result else {}
+            if questions:
+                again["inputResponses"] = await self._answers(questions, ctx)
+            else:
+                await asyncio.sleep(min(round * 0.05, 1))
+            try:
+                result = await self._send(request.method, request.params | again, ctx, self._settings.call_timeout)
+            except Unavailable as error:  # The earlier rounds did run.
+                raise OutcomeUnknown(error.message) from None
+        raise McpError(INVALID_REQUEST, f"The server still wanted input after {MAX_ROUNDS} rounds.")
+
+    async def _answers(self, questions: dict[str, Json], ctx: Context) -> dict[str, Json]:
+        ours = {key: self._roots for key, asked in questions.items() if self._roots and asked.get("method") == ROOTS}
+        theirs = {key: asked for key, asked in questions.items() if key not in ours}
+        return ours | (await ctx.ask(theirs) if theirs else {})
+
+    def on_message(self, message: Json, call: Call | None) -> None:
+        method, params = message["method"], message["params"]
+        meta = params.pop("_meta", None) if method != LOG else None
+        id = params.get("requestId") if method == CANCELLED else type(meta) is dict and meta.get(SUBSCRIPTION_ID)
+        listen = self._calls.waiting.get(id_of({"id": id})) or call
+        if method == LOG:
+            if about := call or self._whose():
+                about.ctx.log(params)
+        elif listen and listen.timeout is None and not listen.reply.done():
+            if method == CANCELLED:
+                listen.reply.set_result({})
+            else:
+                listen.ctx.channel.notify(method, params)

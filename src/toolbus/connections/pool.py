@@ -1,0 +1,125 @@
+"""The pool: every configured server, started when needed and stopped when that is safe."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from toolbus.connections.copies import Copy
+from toolbus.connections.offers import Offer, Offers, fingerprint
+from toolbus.connections.settings import PoolSettings, ServerSettings
+from toolbus.connections.upstream import Surroundings, Upstream
+from toolbus.store.database import Store
+
+_LONGEST_WAIT = 20.0  # Seconds that a list waits for servers that are starting for the first time.
+
+
+def _how_it_runs(settings: ServerSettings) -> ServerSettings:
+    """Less what concerns only the catalog, which can change under a running server."""
+    return replace(settings, prefix=True, tags=(), include=(), exclude=(), hints={})
+
+
+class Pool:
+    """`on_offer` hears what each server offers, whenever that is learned, recalled or changed."""
+
+    def __init__(
+        self,
+        settings: PoolSettings,
+        store: Store,
+        logs: Path,
+        on_offer: Callable[[str, Offer], Awaitable[None]],
+        builtin: Callable[[str, ServerSettings], Any],
+    ) -> None:
+        self.servers: dict[str, Upstream] = {}
+        self.around = Surroundings(settings, logs, self._publish, self._trim_soon, builtin)
+        self._offers, self._on_offer = Offers(store), on_offer
+        self._fingerprints: dict[str, str] = {}
+        self._retiring: dict[asyncio.Task[None], Upstream] = {}
+        self._sweeper = asyncio.create_task(self._sweep())
+
+    async def apply(self, servers: dict[str, ServerSettings]) -> None:
+        """Make these the servers. Those that are unchanged are not touched, and no call in flight is dropped."""
+        old = self.servers
+        kept = {
+            name for name in old if name in servers and _how_it_runs(old[name].settings) == _how_it_runs(servers[name])
+        }
+        new = {name: settings for name, settings in servers.items() if name not in kept}
+        recalled = await self._offers.recall(new)
+        self._fingerprints |= {name: fingerprint(settings) for name, settings in new.items()}
+        self.servers = {
+            name: old[name] if name in kept else self._upstream(name, settings, recalled.get(name))
+            for name, settings in servers.items()
+        }
+        for name in old.keys() - kept:
+            self._retiring[task := asyncio.create_task(old[name].close(old[name].settings.max_call_time))] = old[name]
+            task.add_done_callback(self._retiring.pop)
+        for name, upstream in list(self.servers.items()):
+            upstream.settings = servers[name]
+            if upstream.offer is not None:
+                await self._on_offer(name, upstream.offer)
+
+    def _upstream(self, name: str, settings: ServerSettings, offer: Offer | None) -> Upstream:
+        return Upstream(name, settings, self.around, offer)
+
+    def warm(self) -> None:
+        """Start what we know nothing of yet, and what is meant to be running."""
+        for upstream in self.servers.values():
+            if upstream.shared.state == "idle" and (upstream.offer is None or upstream.settings.keep_alive):
+                upstream.shared.start()
+
+    async def settled(self, names: Iterable[str] | None = None) -> None:
+        """Wait for the servers whose offers are unknown, except any that shows no sign of coming up."""
+        self.warm()
+        wanted = self.servers if names is None else {name: self.servers[name] for name in names}
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LONGEST_WAIT):
+                for upstream in [each for each in wanted.values() if each.offer is None]:
+                    await upstream.shared.settled.wait()
+
+    async def _publish(self, upstream: Upstream, offer: Offer) -> None:
+        if self.servers.get(upstream.name) is upstream:
+            await self._on_offer(upstream.name, offer)
+            if not upstream.in_process:  # Those cost nothing to start, and their code may change unseen.
+                await self._offers.keep(upstream.name, self._fingerprints[upstream.name], offer)
+
+    def _unused(self) -> list[tuple[Upstream, Copy]]:
+        """The open connections with no call or subscription, least recently used first."""
+        managed = (each for each in self.servers.values() if not (each.in_process or each.settings.keep_alive))
+        unused = [
+            (each, copy) for each in managed for copy in each.copies.values() if copy.connection and not copy.calls
+        ]
+        return sorted(unused, key=lambda pair: pair[1].last_used)
+
+    def _trim(self, most: int) -> None:
+        closable = []
+        for upstream, copy in self._unused():
+            idle = upstream.settings.idle
+            if idle is not None and monotonic() - copy.last_used >= max(idle, 0.1):
+                copy.stop()
+            elif not (copy.served and copy.link and copy.link.stateful):
+                closable.append(copy)
+        for copy in closable[: max(len(closable) - most, 0)]:
+            copy.stop()
+
+    def _trim_soon(self) -> None:
+        # Not at once: whoever asked for the start must first get to make their call.
+        asyncio.get_running_loop().call_later(0.05, self._trim, self.around.settings.max_open)
+
+    async def _sweep(self) -> None:
+        swept = monotonic()
+        while True:
+            settings = self.around.settings
+            await asyncio.sleep(min(1.0, settings.sweep))
+            if due := monotonic() - swept >= settings.sweep:
+                swept = monotonic()
+            if due or any(each.settings.idle is not None for each in self.servers.values()):
+                self._trim(settings.max_idle if due else settings.max_open)
+
+    async def close(self, drain: float = 0) -> None:
+        self._sweeper.cancel()
+        await asyncio.gather(*(each.close(drain) for each in [*self.servers.values(), *self._retiring.values()]))
+        for task in list(self._retiring):
+            task.cancel()

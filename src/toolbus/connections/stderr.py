@@ -1,0 +1,45 @@
+"""A child's stderr: a rotated log on disk, and its end in memory for error messages."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+MAX_LOG = 2**20  # One older file of this size is kept too.
+_TAIL_BYTES, _TAIL_LINES = 2000, 12
+_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH|DSN|_UR[LI]", re.IGNORECASE)
+
+
+class Stderr:
+    def __init__(self, path: Path, env: Mapping[str, str]) -> None:
+        self._path, self._end = path, b""
+        self._secrets = [value.encode() for name, value in env.items() if len(value) > 5 and _SECRET_NAME.search(name)]
+
+    def write(self, data: bytes) -> None:
+        data = self._masked(data)
+        self._end = (self._end + data)[-_TAIL_BYTES:]
+        with suppress(OSError):  # A full disk must not stop the server.
+            with self._path.open("ab") as log:
+                log.write(data)
+                full = log.tell() > MAX_LOG
+            if full:
+                self._path.replace(_older(self._path))
+
+    def _masked(self, data: bytes) -> bytes:
+        for secret in self._secrets:
+            data = data.replace(secret, b"[hidden]")
+        return data
+
+    def tail(self) -> str:
+        """A clause to end a message with."""
+        lines = self._masked(self._end).decode(errors="replace").strip().splitlines()[-_TAIL_LINES:]
+        return "\n  ".join([". Its stderr ends:", *lines]) if lines else ""
+
+
+def _older(path: Path) -> Path:
+    return path.with_name(f"{path.name}.1")
+
+
+def last_lines(path: Path, count: int) -> list[str]:
+    data = b"".join(file.read_bytes() for file in (_older(path), path) if file.exists())
+    return data.decode(errors="replace").splitlines()[-count:] if count > 0 else []

@@ -1,0 +1,230 @@
+"""One configured server as an endpoint: its copies, its queue and its breaker."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import monotonic
+from typing import Any
+from urllib.parse import quote
+
+from toolbus.connections.child import ChildLink
+from toolbus.connections.connection import Connection
+from toolbus.connections.copies import Copy, Launch
+from toolbus.connections.health import Breaker
+from toolbus.connections.http import HttpLink, SseLink
+from toolbus.connections.link import Link
+from toolbus.connections.mounting import load, mounted
+from toolbus.connections.offers import Follower, Offer
+from toolbus.connections.probing import connected
+from toolbus.connections.settings import PoolSettings, ServerSettings
+from toolbus.connections.web import Credentials, Network
+from toolbus.protocol.endpoint import Context, Request
+from toolbus.protocol.errors import McpError, TransportError, Unavailable
+from toolbus.protocol.revisions import CALL, LISTEN
+from toolbus.protocol.wire import Json
+
+_LONGEST_PAUSE = 300.0
+
+
+@dataclass
+class Surroundings:
+    """What all the servers of a pool share."""
+
+    settings: PoolSettings
+    logs: Path
+    publish: Callable[["Upstream", Offer], Awaitable[None]]
+    on_open: Callable[[], object]
+    builtin: Callable[[str, ServerSettings], Any]  # Makes the server object for a name.
+    # The sign-in for a server's name and settings, and the caller whose copy it is.
+    credentials: Callable[[str, ServerSettings, str], Credentials | None] = lambda name, settings, owner: None
+    turn: asyncio.Semaphore = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.turn = asyncio.Semaphore(self.settings.starting)
+
+
+class Upstream:
+    def __init__(self, name: str, settings: ServerSettings, around: Surroundings, offer: Offer | None = None) -> None:
+        self.name, self.settings, self._around = name, settings, around
+        self.offer = offer
+        self.checked = False  # Whether the offer is what the server said in this run.
+        self.log = around.logs / f"{quote(name, safe='')[:200]}.log"
+        self.breaker = Breaker()
+        self.active = self.queued = 0
+        self._turns = asyncio.Semaphore(settings.concurrency)
+        self._launch = Launch(name, settings, self._connect, self._follow, around.turn, self._on_change)
+        self.shared = Copy(self._launch)  # With a narrower scope, it only reads the lists.
+        self.copies: dict[object, Copy] = {None: self.shared}
+        self._scoped = settings.scope != "shared" or bool(settings.login and settings.login.per_caller)
+        self._restart: asyncio.TimerHandle | None = None
+        self._closed = False
+        self._ending: set[asyncio.Task[None]] = set()
+
+    @property
+    def in_process(self) -> bool:
+        return bool(self.settings.python or self.settings.builtin)
+
+    @property
+    def healthy(self) -> bool:
+        return self.breaker.state != "open" and self.shared.state != "failed"
+
+    async def handle(self, request: Request, ctx: Context) -> Json:
+        copy = self._copy_for(ctx) if self._scoped else self.shared
+        listens, began = request.method == LISTEN, monotonic()
+        try:
+            if self.breaker.strikes:
+                self.breaker.admit()
+            if not listens:
+                await (self._wait_for_turn(ctx) if self._turns.locked() else self._turns.acquire())
+        except TransportError as error:
+            raise self._named(error) from None
+        copy.calls += 1
+        self.active += not listens
+        try:
+            connection = copy.connection
+            if connection is None or (copy.link and copy.link.ended.done()):
+                connection = await self._started(copy)
+            copy.served = copy.served or request.method == CALL
+            result = await connection.handle(request, ctx)
+        except McpError as error:
+            if not listens:
+                self.breaker.record(error, began)
+            if isinstance(error, TransportError):
+                raise self._named(error) from None
+            raise
+        finally:
+            copy.calls -= 1
+            copy.last_used = monotonic()
+            if not listens:
+                self.active -= 1
+                self._turns.release()
+        copy.failures = 0
+        if self.breaker.strikes:
+            self.breaker.reset()
+        return result
+
+    def _started(self, copy: Copy) -> Awaitable[Connection]:
+        if self._closed:
+            raise Unavailable("was stopped")
+        return copy.ready()
+
+    def _named(self, error: TransportError) -> TransportError:
+        said = f"The server {self.name!r} {error.message}"
+        if not isinstance(error, Unavailable):
+            said = f"Outcome unknown: the call may or may not have run. {said}"
+        return type(error)(said, error.data)  # type: ignore[arg-type]
+
+    async def _wait_for_turn(self, ctx: Context) -> None:
+        busy = f"is busy: {self.active} calls are in flight and {self.queued} are waiting"
+        if self.queued >= self.settings.queue:
+            raise Unavailable(f"{busy}. Try again soon, or raise its `concurrency` or `queue`", {"retryAfter": 1})
+        self.queued += 1
+        try:
+            await asyncio.wait_for(self._turns.acquire(), self.settings.call_timeout)
+        except TimeoutError:
+            raise Unavailable(busy, {"retryAfter": 1}) from None
+        finally:
+            self.queued -= 1
+
+    def _copy_for(self, ctx: Context) -> Copy:
+        session = ctx.session if self.settings.scope == "session" else None
+        if (copy := self.copies.get(key := session or ctx.caller.name)) is None:
+            for unused in [key for key, each in self.copies.items() if key and not (each.connection or each.calls)]:
+                self._drop(unused)
+            if len(self.copies) > (most := self._around.settings.max_copies):
+                raise self._named(Unavailable(f"already has {most} copies. Set its `idle`, or raise pool.max_copies"))
+            copy = self.copies[key] = Copy(self._launch, ctx.caller.name)
+            if session:
+                session.on_end.append(lambda: self._drop(key))
+        return copy
+
+    def _drop(self, key: object) -> None:
+        if (copy := self.copies.pop(key, None)) and (life := copy.stop()):
+            self._ending.add(life)
+            life.add_done_callback(self._ending.discard)
+
+    @asynccontextmanager
+    async def _in_process(self) -> AsyncIterator[Connection]:
+        python = self.settings.python
+        server = load(python) if python else self._around.builtin(self.name, self.settings)
+        async with mounted(server, self.settings) as connection:
+            yield connection
+
+    def _connect(self, copy: Copy) -> AbstractAsyncContextManager[Connection]:
+        def link_by(transport: str) -> Link:
+            if url := self.settings.url:
+                web = Network(
+                    url, self.settings.headers, self._around.credentials(self.name, self.settings, copy.owner)
+                )
+                copy.link = SseLink(url, web) if transport == "sse" else HttpLink(url, web)
+            else:
+                copy.link = ChildLink(self.settings, self.log)
+            return copy.link
+
+        return self._in_process() if self.in_process else connected(link_by, self.settings, self.offer or {})
+
+    def _follow(self, copy: Copy, connection: Connection) -> Follower:
+        async def publish(offer: Offer) -> None:
+            if offer != self.offer and not self._closed:
+                self.offer = offer
+                await self._around.publish(self, offer)
+            self.checked = True
+
+        return Follower(connection, self.offer or {}, publish)
+
+    def _on_change(self, copy: Copy) -> None:
+        """A copy came up, or failed."""
+        if copy.connection:
+            self._around.on_open()
+        elif copy is self.shared and not self._closed:
+            # Start again unasked only where someone would miss it. Any other starts with its next call.
+            needed = self.offer is None or self.settings.keep_alive or (copy.served and self.settings.command)
+            if needed and not self.settings.problem:
+                copy.served, pause = False, min(0.25 * 2**copy.failures, _LONGEST_PAUSE) if copy.failures > 1 else 0
+                if self._restart:
+                    self._restart.cancel()
+                self._restart = asyncio.get_running_loop().call_later(pause, copy.start)
+
+    async def check(self, ctx: Context | None = None) -> None:
+        """Have the server running, and so its offer fresh. Raises `Unavailable`."""
+        try:
+            await self._started(self._copy_for(ctx) if ctx and self._scoped else self.shared)
+        except TransportError as error:
+            raise self._named(error) from None
+
+    async def stop(self) -> None:
+        """End every copy now. The next call starts one again."""
+        if self._restart:
+            self._restart.cancel()
+        self.breaker.reset()
+        if lives := [*filter(None, [copy.stop() for copy in self.copies.values()]), *self._ending]:
+            await asyncio.wait(lives)
+
+    async def close(self, drain: float = 0) -> None:
+        """End for good, once the calls in flight have finished or `drain` seconds have passed."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(drain):
+                while self.active or self.queued:
+                    await asyncio.sleep(0.02)
+        self._closed = True
+        await self.stop()
+
+    def status(self) -> Json:
+        copies, offer = self.copies.values(), self.offer or {}
+        running = [copy for copy in copies if copy.connection]
+        return {
+            "name": self.name,
+            "state": "running" if running else self.shared.state,
+            "problem": None if running else self.shared.problem,
+            "transport": offer.get("transport"),
+            "protocol": offer.get("protocolVersion"),
+            "info": offer.get("serverInfo"),
+            "pids": [copy.link.pid for copy in running if copy.link and copy.link.pid],
+            "copies": len(running),
+            "starts": sum(copy.starts for copy in copies),
+            "active": self.active,
+            "queued": self.queued,
+            "breaker": self.breaker.state,
+        }

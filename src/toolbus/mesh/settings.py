@@ -1,0 +1,8 @@
+"""The keys of the configuration that join a node to others."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class MeshSettings:
+    pass
