@@ -1,1 +1,1 @@
-"""The device server."""
+"""The device server: tools that read and drive this machine or HarmonyOS devices, over a `PlatformBridge`."""

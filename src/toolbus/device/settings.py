@@ -9,13 +9,13 @@ from toolbus.protocol.units import Duration
 @dataclass(frozen=True)
 class DeviceSettings:
     bridge: Literal["host", "hdc", "channel", "fake"] = "host"
-    """What is served: this machine, the devices that hdc sees, an application that embeds us, or a make-believe phone."""
+    """What is served: this machine, the devices that hdc sees, an application that embeds us, or a fake phone."""
     allow_control: bool = False
     """Whether to offer the tools that change a device: taps, typing, keys, and starting and stopping apps."""
     hdc: str | None = None
     """The `hdc` program. By default it is looked for on `PATH`, then in the SDK's usual folders."""
     hdc_port: int | None = None
-    """The loopback port of a running hdc server, to speak to it without the program. Faster, and the way on a device."""
+    """The loopback port of a running hdc server, to speak to without the program: faster, and the way on a device."""
     channel_port: int | None = None
     """The loopback port on which the host application waits, for the `channel` bridge."""
     device_timeout: Duration = 30

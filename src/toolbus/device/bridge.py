@@ -1,0 +1,114 @@
+"""The one seam between tools and the system. Only named operations and clean JSON cross it."""
+
+import asyncio
+import math
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from toolbus.protocol.errors import ToolError
+from toolbus.protocol.wire import Json
+
+# What a bridge may do with a device. docs/harmonyos.md has each one's parameters and result.
+READING = frozenset({"info", "network", "apps", "app", "logs", "peers", "screen", "layout", "screenshot"})
+CONTROL = frozenset({"tap", "swipe", "type_text", "press_keys", "wake", "start_app", "stop_app"})
+
+_REMEDIES = {
+    "permission": "Grant the permission in the device's settings, or declare it in the application's module.json5.",
+    "locked": "Unlock the device, then try again.",
+    "unauthorized": "Unlock the device and accept its request to trust this computer. Reconnect it if none shows.",
+    "suspended": "Bring the application to the foreground, or give it a background task.",
+}
+_LARGEST_EXACT = 2**53 - 1
+_MAY_GROW = re.compile(r"(^|_)(id|timestamp|bytes)$")
+
+
+class DeviceError(ToolError):
+    """What went wrong on a device, and what to do about it."""
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(f"{cause} {fix}".strip())
+        self.cause, self.fix = cause, fix
+
+
+class Refused(DeviceError):
+    """The system said no. `reason` is permission, locked, unauthorized or suspended."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(f"Refused ({reason}): {detail.rstrip('.')}.", _REMEDIES.get(reason, ""))
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class Device:
+    id: str
+    operations: frozenset[str] = frozenset()
+    problem: DeviceError | None = None  # Why it cannot be used just now.
+    tools: tuple[Json, ...] = ()  # System capabilities that it registers as tools of their own, run by `call_tool`.
+
+
+async def _ignore(event: str, details: Json) -> Json:
+    return {}
+
+
+class PlatformBridge:
+    """Subclass it with `devices`, and an async method for each operation: `async def info(self, device) -> Json`."""
+
+    timeout: float = 30
+    on_event: Callable[[str, Json], Awaitable[Json]] = staticmethod(_ignore)
+    """Set by the server. Await it with a lifecycle event, or with `devices` when they have changed."""
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        """Around the server's life. The server does not listen until this has been entered."""
+        yield
+
+    async def devices(self) -> list[Device]:
+        raise NotImplementedError
+
+    async def register(self, name: str, url: str, tools: list[str]) -> Json:
+        """Tell the system what is served, and where."""
+        return {}
+
+    async def request_grant(self, kind: str) -> Json:
+        """Ask to keep running in the background. Returns `kind` and, if it is limited, `seconds`."""
+        raise Refused("permission", "this system gives no background tasks")
+
+    async def release_grant(self, kind: str) -> Json:
+        return {}
+
+    async def perform(self, operation: str, params: Json) -> Any:
+        return await getattr(self, operation)(**params)
+
+    async def call(self, operation: str, /, **params: Any) -> Json:
+        """The way across: an operation, within its time, with a result that any JSON reader keeps exact."""
+        try:
+            async with asyncio.timeout(self.timeout):
+                result = clean(await self.perform(operation, params))
+        except TimeoutError:
+            doubt = " It may still have happened: look before repeating it." if operation not in READING else ""
+            cause = f"The device did not finish {operation!r} within {self.timeout:g} s.{doubt}"
+            raise DeviceError(cause, "Check its connection, or raise device_timeout.") from None
+        except RecursionError:
+            raise DeviceError(f"The answer to {operation!r} is nested too deeply to read.") from None
+        if not isinstance(result, dict):
+            raise DeviceError(f"The answer to {operation!r} is not a JSON object.")
+        return result
+
+
+def clean(value: Any, key: str = "") -> Any:
+    """JavaScript rounds past 2^53. Ids, timestamps and sizes are always strings, so that their type never varies."""
+    if isinstance(value, str | bool):
+        return value
+    if isinstance(value, dict):
+        return {str(name): clean(each, str(name)) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [clean(each, key) for each in value]
+    if isinstance(value, int):
+        return str(value) if abs(value) > _LARGEST_EXACT or _MAY_GROW.search(key) else value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return str(value) if isinstance(value, Decimal) else value

@@ -1,0 +1,46 @@
+"""What is wrong with the bridge and with each of its devices, and what to do about it."""
+
+import asyncio
+
+from toolbus.device.bridge import Device, DeviceError, PlatformBridge
+from toolbus.device.fleet import NO_DEVICE, discover
+from toolbus.device.server import bridge_for
+from toolbus.device.settings import DeviceSettings
+from toolbus.device.tools import OFFERS
+from toolbus.protocol.errors import UsageError
+from toolbus.protocol.wire import Json
+
+
+async def check(settings: DeviceSettings) -> list[Json]:
+    """Findings, each with `subject`, `ok`, `cause` and `fix`. It changes nothing on a device."""
+    subject = f"{settings.bridge} bridge"
+    try:
+        bridge = bridge_for(settings)
+        if settings.bridge == "channel":  # The host application would take us for its server.
+            return [_finding(subject, True, "It has a port and a secret. The host application was not contacted.")]
+        async with bridge.opened():
+            devices = await discover(bridge)
+            findings = await asyncio.gather(*(_examine(bridge, device) for device in devices))
+    except DeviceError as error:
+        return [_finding(subject, False, error.cause, error.fix)]
+    except UsageError as error:
+        return [_finding(subject, False, str(error))]
+    return [_finding(subject, True, "It answers."), *(findings or [_finding("devices", False, *NO_DEVICE)])]
+
+
+async def _examine(bridge: PlatformBridge, device: Device) -> Json:
+    subject = f"device {device.id}"
+    try:
+        if device.problem:
+            raise device.problem
+        info = await bridge.call("info", device=device.id)
+    except DeviceError as error:
+        return _finding(subject, False, error.cause, error.fix)
+    about = ", ".join(str(info[key]) for key in ("name", "os", "os_version") if info.get(key))
+    able = sum(offer.needs <= device.operations for offer in OFFERS.values())
+    dark = " Its screen is off." if not (info.get("screen") or {}).get("on", True) else ""
+    return _finding(subject, True, f"{about}. It can do {able} of the {len(OFFERS)} tools.{dark}")
+
+
+def _finding(subject: str, ok: bool, cause: str, fix: str = "") -> Json:
+    return {"subject": subject, "ok": ok, "cause": cause, "fix": fix}

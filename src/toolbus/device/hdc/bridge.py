@@ -1,0 +1,169 @@
+"""Each operation as command lines on a HarmonyOS device, in one round trip wherever that is possible."""
+
+import asyncio
+import os
+import re
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+from toolbus.device.bridge import Device, DeviceError, PlatformBridge, Refused
+from toolbus.device.hdc import replies, shell
+from toolbus.device.hdc.link import Link, ProgramLink, SocketLink, find_program
+from toolbus.protocol.wire import Json, decode
+
+_OPERATIONS = {
+    "param": {"info"},
+    "hidumper": {"network", "peers", "screen"},
+    "bm": {"apps", "app"},
+    "aa": {"start_app", "stop_app"},
+    "hilog": {"logs"},
+    "power-shell": {"wake"},
+    "uitest": {"layout", "screenshot", "tap", "swipe", "type_text", "press_keys"},
+}
+_PROGRAMS = [*_OPERATIONS, "snapshot_display"]
+_SCREEN = ("hidumper", "-s", "RenderService", "-a", "screen"), ("hidumper", "-s", "DisplayManagerService", "-a", "-a")
+_TAPS = {"single": "click", "double": "doubleClick", "long": "longClick"}
+_NAMED_KEYS = {1: "Home", 2: "Back", 18: "Power"}
+_PROBE_PATIENCE = 5  # A device that hangs must not keep the others from being listed.
+
+
+class HdcBridge(PlatformBridge):
+    _link: Link
+
+    def __init__(self, program: str | None = None, port: int | None = None) -> None:
+        self._program, self._port = program, port
+        self._installed: dict[str, set[str]] = {}  # The programs of each connected device.
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        self._link = ProgramLink(find_program(self._program)) if self._port is None else SocketLink(self._port)
+        yield
+
+    async def devices(self) -> list[Device]:
+        reply = shell.decoded(await self._link.send("", "list", "targets", "-v"))
+        states = replies.targets(reply)
+        if not states and (failure := shell.hdc_failure(reply)):
+            raise failure
+        self._installed = {key: had for key, had in self._installed.items() if states.get(key) == "Connected"}
+        return await asyncio.gather(*(self._describe(key, state) for key, state in states.items()))
+
+    async def _describe(self, key: str, state: str) -> Device:
+        if state != "Connected":
+            problem = Refused(*shell.UNTRUSTED) if state == "Unauthorized" else DeviceError(*shell.OFFLINE)
+            return Device(key, problem=problem)
+        if key not in self._installed:
+            try:
+                async with asyncio.timeout(_PROBE_PATIENCE):
+                    found = await self._run(key, *(("command", "-v", program) for program in _PROGRAMS))
+            except DeviceError as error:
+                return Device(key, problem=error)
+            except TimeoutError:
+                return Device(key, problem=DeviceError("The device does not answer.", shell.OFFLINE[1]))
+            self._installed[key] = {name for name, output in zip(_PROGRAMS, found, strict=True) if output.status == 0}
+        return Device(key, frozenset(each for name in self._installed[key] for each in _OPERATIONS.get(name, ())))
+
+    async def _run(self, device: str, *commands: Sequence[str]) -> list[shell.Output]:
+        return await shell.run(self._link, device, *commands)
+
+    async def _expect(self, device: str, success: str, *words: object) -> str:
+        (output,) = await self._run(device, [str(word) for word in words])
+        return output.checked(success)
+
+    async def _fetch(self, device: str, command: Sequence[str], suffix: str, success: str, reader: str) -> str:
+        """Have a command write a file, then read it and remove it, all in one trip."""
+        path = f"/data/local/tmp/toolbus-{os.urandom(8).hex()}.{suffix}"
+        made, read, _ = await self._run(device, [*command, path], (reader, path), ("rm", "-f", path))
+        made.checked(success)
+        return read.checked()
+
+    async def info(self, device: str) -> Json:
+        asked = [("param", "get", key) for key in replies.PARAMETERS.values()]
+        outputs = await self._run(device, *asked, *_SCREEN, ("hidumper", "-s", "BatteryService", "-a", "-i"))
+        *answers, panels, displays, battery = (output.text if output.status == 0 else "" for output in outputs)
+        sensed = {"screen": replies.screen(panels, displays), "battery": replies.battery(battery)}
+        return replies.identity(answers) | sensed
+
+    async def screen(self, device: str) -> Json:
+        panels, displays = await self._run(device, *_SCREEN)
+        if screen := replies.screen(panels.checked(), displays.text):
+            return screen
+        raise DeviceError("The device reports no screen.", f"See what `{' '.join(_SCREEN[0])}` prints on it.")
+
+    async def network(self, device: str) -> Json:
+        services = [("hidumper", "-s", name) for name in ("NetConnManager", "WifiDevice")]
+        connections, wifi, interfaces = await self._run(device, *services, ["ifconfig"])
+        return replies.network(connections.checked("Net connect Info"), wifi.text, interfaces.text)
+
+    async def peers(self, device: str) -> Json:
+        command = "hidumper", "-s", 4700, "-a", "buscenter -l remote_device_info"
+        return {"peers": replies.peers(await self._expect(device, "remote device num", *command))}
+
+    async def apps(self, device: str) -> Json:
+        return {"apps": replies.bundles(await self._expect(device, "ID:", "bm", "dump", "-a"))}
+
+    async def app(self, device: str, bundle: str) -> Json:
+        try:
+            return replies.app(await self._expect(device, "", "bm", "dump", "-n", bundle))
+        except ValueError:
+            raise DeviceError(f"The device has no app {bundle!r}.", "list_apps shows what there is.") from None
+
+    async def logs(self, device: str, lines: int, level: str, tag: str | None, contains: str | None) -> Json:
+        letters = list(replies.LOG_LEVELS)[list(replies.LOG_LEVELS.values()).index(level) :]
+        # hilog takes a C++ regular expression, which refuses some of the escapes that `re.escape` makes.
+        pattern = contains and re.sub(r"[\\^$.*+?()[\]{}|]", r"\\\g<0>", contains)
+        options = {"-z": lines, "-L": ",".join(letters), "-T": tag, "-e": pattern}
+        words = (word for option in options.items() if option[1] for word in option)
+        text = await self._expect(device, "", "hilog", *words)
+        if text.strip() and not replies.logs(text):
+            raise DeviceError(f"hilog printed no log lines, but: {text.strip()[:300]}")
+        return {"entries": replies.logs(text)[-lines:]}
+
+    async def layout(self, device: str) -> Json:
+        text = await self._fetch(device, ("uitest", "dumpLayout", "-p"), "json", "DumpLayout saved to", "cat")
+        try:
+            tree: Json = decode(text.encode())
+        except ValueError:
+            raise DeviceError(
+                "uitest wrote a layout that is not JSON.", "Try again once the screen is still."
+            ) from None
+        return tree
+
+    async def screenshot(self, device: str) -> Json:
+        if "snapshot_display" in self._installed.get(device, ()):  # Quicker, and a far smaller file.
+            format, command, success = "jpeg", ["snapshot_display", "-f"], "success"
+        else:
+            format, command, success = "png", ["uitest", "screenCap", "-p"], "ScreenCap saved to"
+        data = await self._fetch(device, command, format, success, "base64")
+        return {"mime_type": f"image/{format}", "data": "".join(data.split())}
+
+    async def _input(self, device: str, *words: object) -> Json:
+        await self._expect(device, "No Error", "uitest", "uiInput", *words)
+        return {}
+
+    async def tap(self, device: str, x: int, y: int, kind: str) -> Json:
+        return await self._input(device, _TAPS[kind], x, y)
+
+    async def swipe(self, device: str, start: list[int], end: list[int], speed: int, kind: str) -> Json:
+        return await self._input(device, kind, *start, *end, speed)
+
+    async def type_text(self, device: str, text: str, x: int, y: int) -> Json:
+        return await self._input(device, "inputText", x, y, text)
+
+    async def press_keys(self, device: str, codes: list[int]) -> Json:
+        words = [_NAMED_KEYS.get(codes[0], codes[0])] if len(codes) == 1 else codes
+        return await self._input(device, "keyEvent", *words)
+
+    async def wake(self, device: str) -> Json:
+        await self._expect(device, "WakeupDevice is called", "power-shell", "wakeup")
+        return {}
+
+    async def start_app(self, device: str, bundle: str | None, ability: str | None, uri: str | None) -> Json:
+        if bundle and not (ability or uri) and not (ability := (await self.app(device, bundle))["main_ability"]):
+            raise DeviceError(f"{bundle} has no main ability.", "Name one: get_app lists them.")
+        words = (word for option in (("-b", bundle), ("-a", ability), ("-U", uri)) if option[1] for word in option)
+        await self._expect(device, "start ability successfully", "aa", "start", *words)
+        return {}
+
+    async def stop_app(self, device: str, bundle: str) -> Json:
+        await self._expect(device, "force stop process successfully", "aa", "force-stop", bundle)
+        return {}

@@ -1,0 +1,127 @@
+"""Reading what hdc and a device's commands print, old formats and new. What is not there becomes `None`."""
+
+import re
+
+from toolbus.protocol.wire import Json, decode
+
+PARAMETERS = {
+    "name": "const.product.name",
+    "brand": "const.product.brand",
+    "model": "const.product.model",
+    "type": "const.product.devicetype",
+    "os": "const.ohos.fullname",
+    "os_version": "const.product.software.version",
+    "api_level": "const.ohos.apiversion",
+    "cpu": "const.product.cpu.abilist",
+}
+LOG_LEVELS = {"D": "debug", "I": "info", "W": "warning", "E": "error", "F": "fatal"}
+_CHARGING = {0: "discharging", 1: "charging", 2: "not charging", 3: "full"}
+_PLUGS = {1: "ac", 2: "usb", 3: "wireless"}
+_LOG_LINE = re.compile(r"(\d\d-\d\d [\d:.]+) +(\d+) +(\d+) ([DIWEF]) \w+/(.*?): ?(.*)")
+
+
+def targets(text: str) -> dict[str, str]:
+    """Each device's state by its key. Rows have four columns or five; "[Empty]" and serial ports are no devices."""
+    rows = (line.split() for line in text.split("\n") if "\t" in line and not line.startswith("["))
+    return {row[0]: row[2] for row in rows if len(row) >= 3 and (row[1] != "UART" or row[2] == "Connected")}
+
+
+def identity(answers: list[str]) -> Json:
+    """From what `param get` printed for each of `PARAMETERS`."""
+    values = [None if "fail! errNum" in answer else answer.strip() or None for answer in answers]
+    found: Json = dict(zip(PARAMETERS, values, strict=True))
+    level = found["api_level"] or ""
+    return found | {"os": found["os"] or "HarmonyOS", "api_level": int(level) if level.isdecimal() else None}
+
+
+def battery(text: str) -> Json | None:
+    if (percent := _number(text, "capacity")) is None or _number(text, "present") == 0:
+        return None
+    tenths = _number(text, "temperature")
+    return {
+        "percent": percent,
+        "state": _CHARGING.get(_number(text, "chargingStatus") or 0),
+        "plugged": _PLUGS.get(_number(text, "pluggedType") or 0),
+        "celsius": None if tenths is None else tenths / 10,
+    }
+
+
+def screen(panels: str, displays: str) -> Json | None:
+    """The panel that is lit, of a foldable's several, in the way that it is being held."""
+    found = [
+        (power.upper() == "ON", int(width), int(height))
+        for power, width, height, rest in re.findall(
+            r"(?i)powerstatus=POWER_STATUS_(\w+).*?render (?:size: |resolution=)(\d+)x(\d+)(.*)", panels
+        )
+        if "isvirtual=true" not in rest.lower()
+    ]
+    if not found:
+        return None
+    on, width, height = max(found, key=lambda panel: panel[0])
+    if re.search(rf"(?m)^Bounds<L,T,W,H>:\s*\d+, \d+, {height}, {width}\b", displays):
+        width, height = height, width
+    density = re.search(r"(?m)^Density:\s*(\d+\.?\d*)", displays)
+    return {"width": width, "height": height, "on": on, "density": float(density[1]) if density else None}
+
+
+def network(connections: str, wifi: str, ifconfig: str) -> Json:
+    joined = _field(wifi, "WiFi connection status") == "connected"
+    return {
+        "connected": joined or bool(_number(connections, "NetId")),
+        "wifi": {"ssid": _field(wifi, "Connection.ssid"), "rssi": _number(wifi, "Connection.rssi")} if joined else None,
+        "interfaces": interfaces(ifconfig),
+    }
+
+
+def interfaces(ifconfig: str) -> list[Json]:
+    """Those with an address, less loopback, from toybox's ifconfig or BSD's."""
+    blocks = re.findall(r"(?m)^([\w.-]+)(.*(?:\n[ \t].*)*)", ifconfig)
+    found = {name: re.findall(r"inet6? (?:addr: ?)?([\da-fA-F.:]+)", rest) for name, rest in blocks}
+    return [{"name": name, "addresses": each} for name, each in found.items() if each and name not in ("lo", "lo0")]
+
+
+def bundles(text: str) -> list[str]:
+    return sorted(set(re.findall(r"(?m)^\t([\w.]+) *$", text)))
+
+
+def app(text: str) -> Json:
+    """From a line with the bundle's name, then JSON. Raises `ValueError` for anything else."""
+    bundle = decode(text[text.index("{") :].encode())
+    modules = bundle.get("hapModuleInfos") or []
+    entry_first = sorted(modules, key=lambda module: module.get("moduleName") != bundle.get("mainEntry"))
+    return {
+        "bundle": bundle.get("name"),
+        "version": bundle.get("versionName"),
+        "install_timestamp": bundle.get("installTime"),
+        "main_ability": next(filter(None, (module.get("mainAbility") for module in entry_first)), None),
+        "abilities": [ability.get("name") for module in modules for ability in module.get("abilityInfos") or []],
+    }
+
+
+def logs(text: str) -> list[Json]:
+    entries: list[Json] = []
+    for line in text.split("\n"):
+        if found := _LOG_LINE.match(line):
+            time, pid, _, level, tag, message = found.groups()
+            entries.append({"time": time, "pid": int(pid), "level": LOG_LEVELS[level], "tag": tag, "text": message})
+        elif entries and line:
+            entries[-1]["text"] += f"\n{line}"
+    return entries
+
+
+def peers(text: str) -> list[Json]:
+    """Only these fields: newer systems also print accounts and keys."""
+    return [
+        {"name": _field(peer, "DeviceName"), "network_id": _field(peer, "NetworkId")}
+        for peer in re.split(r"\[NO\.\d+\]", text)[1:]
+    ]
+
+
+def _field(text: str, name: str) -> str | None:
+    found = re.search(rf"(?m)^[ \t]*{re.escape(name)} *(?::|=|->)(.*)", text)
+    return found[1].strip() or None if found else None
+
+
+def _number(text: str, name: str) -> int | None:
+    value = _field(text, name) or ""
+    return int(value) if re.fullmatch(r"-?\d{1,20}", value) else None

@@ -1,0 +1,189 @@
+"""A screen's layout, condensed to what a model needs, and the ways to point at one of its elements."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Annotated
+
+from toolbus.device.bridge import DeviceError
+from toolbus.protocol.errors import did_you_mean
+from toolbus.protocol.wire import Json
+
+Box = tuple[int, int, int, int]  # Left, top, right, bottom.
+
+_FLAGS = ("clickable", "longClickable", "scrollable", "checkable", "checked", "selected", "focused")
+_FIELDS = ("TextInput", "TextArea", "Search", "SearchField", "RichEditor", "textField")
+_EVERYWHERE = (0, 0, 2**31, 2**31)
+_SHOWN = 10  # How many elements an error lists.
+
+
+@dataclass(frozen=True)
+class Selector:
+    """An element on the screen. Everything that is given must match."""
+
+    ref: Annotated[str | None, "Its reference in a layout."] = None
+    text: Annotated[str | None, "Its whole text, description or hint."] = None
+    contains: Annotated[str | None, "A part of those, in any case."] = None
+    id: str | None = None
+    type: str | None = None
+    index: Annotated[int | None, "Which of several matches, from 0."] = None
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in asdict(self).items() if value is not None)
+
+    def matches(self, element: "Element") -> bool:
+        part = (self.contains or "").casefold()
+        return (
+            self.ref in (None, element.ref)
+            and self.id in (None, element.id)
+            and self.type in (None, element.type)
+            and self.text in (None, element.text, *element.labels)
+            and (not part or any(part in label.casefold() for label in element.labels))
+        )
+
+
+@dataclass(frozen=True)
+class Element:
+    ref: str
+    type: str
+    id: str
+    text: str
+    description: str
+    hint: str
+    window: str  # On a window's own node: its bundle, ability and page.
+    box: Box  # The part that shows.
+    flags: tuple[str, ...]
+
+    @property
+    def labels(self) -> list[str]:
+        return [label for label in (self.text, self.description, self.hint) if label]
+
+    @property
+    def center(self) -> tuple[int, int]:
+        left, top, right, bottom = self.box
+        return (left + right) // 2, (top + bottom) // 2
+
+    @property
+    def matters(self) -> bool:
+        return bool(self.labels or self.window or {*self.flags} - {"focused", "hidden", "disabled"})
+
+    def json(self) -> Json:
+        return {name: value for name, value in asdict(self).items() if value or name == "text"}
+
+    def __str__(self) -> str:
+        # Quoted, so that nothing an app shows can pass for a line of ours.
+        named = {
+            "": self.text,
+            "description=": self.description,
+            "hint=": self.hint,
+            "id=": self.id,
+            "app=": self.window,
+        }
+        quoted = (name + json.dumps(value, ensure_ascii=False) for name, value in named.items() if value)
+        place = [] if "hidden" in self.flags else ["({},{})".format(*self.center)]
+        return " ".join([self.ref, *self.type.split(), *quoted, *place, *self.flags])
+
+
+class Layout:
+    """From a tree of `{"attributes", "children"}`, as uitest writes it. Every attribute is optional."""
+
+    def __init__(self, tree: Json) -> None:
+        self.elements: list[Element] = []
+        self._lines: list[tuple[int, Element]] = []
+        try:
+            self._add(tree, _EVERYWHERE, 0)
+        except (AttributeError, TypeError):
+            raise DeviceError("The device's layout is not a tree of attributes and children.") from None
+
+    def _add(self, node: Json, view: Box, depth: int) -> None:
+        element = _element(node, view)
+        self.elements.append(element)
+        if element.matters:
+            self._lines.append((depth, element))
+        # A list's rows are reported as visible even where it has scrolled them out of sight.
+        if "scrollable" in element.flags or (view is _EVERYWHERE and "hidden" not in element.flags):
+            view = element.box
+        for child in node.get("children") or ():
+            self._add(child, view, depth + element.matters)
+
+    def __str__(self) -> str:
+        return "\n".join(f"{' ' * depth}{element}" for depth, element in self._lines)
+
+    @property
+    def app(self) -> str | None:
+        """The bundle in the foreground: that of the focused window, or else of the first."""
+        windows = sorted((each for each in self.elements if each.window), key=lambda each: "focused" not in each.flags)
+        return next((each.window.partition(" ")[0] for each in windows), None)
+
+    def find(self, selector: Selector, hidden: bool = False) -> list[Element]:
+        if not any([selector.ref, selector.text is not None, selector.contains, selector.id, selector.type]):
+            raise DeviceError("The element is not described.", "Give its ref, text, contains, id or type.")
+        found = [each for each in self.elements if ("hidden" in each.flags) == hidden and selector.matches(each)]
+        return found if selector.index is None else found[selector.index :][:1]
+
+    def one(self, selector: Selector) -> Element:
+        """The element to act on. It never guesses between several."""
+        if not (found := self.find(selector)):
+            raise DeviceError(self.explain_missing(selector))
+        if len({each.center for each in found}) > 1:
+            raise DeviceError(f"{len(found)} elements match {selector}:\n{listed(found)}\n", "Add a ref or an index.")
+        if "disabled" in found[0].flags:
+            raise DeviceError(f"The element is disabled: {found[0]}")
+        return found[0]
+
+    def focused_field(self) -> Element:
+        if field := next((each for each in self.elements if {"editable", "focused"} <= {*each.flags}), None):
+            return field
+        raise DeviceError("No text field has the focus.", "Name the element to type into.")
+
+    def explain_missing(self, selector: Selector) -> str:
+        missing = f"No element on the screen matches {selector}."
+        if self.find(selector, hidden=True):
+            return f"{missing} There is one out of sight: swipe to it."
+        if selector.ref:
+            return f"{missing} The screen has changed since that reference was given: read the layout again."
+        if selector.id and (same := self.find(Selector(id=selector.id))):
+            return f"{missing} With that id there is:\n{listed(same)}"
+        shown = [each for each in self.elements if "hidden" not in each.flags]
+        labels = list(dict.fromkeys(label[:80] for each in shown for label in each.labels))
+        known = [each.id for each in shown] if selector.id else labels
+        nearest = did_you_mean(selector.id or selector.text or selector.contains or "", filter(None, known))
+        return f"{missing}{nearest} It shows: {', '.join(map(repr, labels[: 3 * _SHOWN])) or 'no text'}."
+
+
+def listed(elements: list[Element]) -> str:
+    return "\n".join(map(str, elements[:_SHOWN]))
+
+
+def _element(node: Json, view: Box) -> Element:
+    given = node.get("attributes") or {}
+
+    def read(name: str) -> str:
+        value = given.get(name)
+        return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+    left, top, right, bottom = [*map(int, re.findall(r"-?\d{1,10}", read("bounds"))), 0, 0, 0, 0][:4]
+    box = max(left, view[0]), max(top, view[1]), min(right, view[2]), min(bottom, view[3])
+    kind, id = read("type"), read("id") or read("key")
+    states = {name: read(name) == "true" for name in _FLAGS} | {
+        "editable": kind in _FIELDS,
+        "disabled": read("enabled") == "false",
+        "hidden": read("visible") == "false" or box[0] >= box[2] or box[1] >= box[3],
+    }
+    # A reference names what is there, not a place in a list, so it cannot come to mean another element.
+    # What a field holds is left out: typing does not make it another field.
+    content = "" if states["editable"] else next(_texts(node), "")
+    ref = "e" + hashlib.sha256(ascii((kind, id, read("bounds"), content)).encode()).hexdigest()[:6]
+    window = " ".join(filter(None, map(read, ("bundleName", "abilityName", "pagePath"))))
+    flags = tuple(name for name, holds in states.items() if holds)
+    return Element(ref, kind, id, read("text"), read("description"), read("hint"), window, box, flags)
+
+
+def _texts(node: Json) -> Iterator[str]:
+    given = node.get("attributes") or {}
+    if text := given.get("text") or given.get("description"):
+        yield text
+    for child in node.get("children") or ():
+        yield from _texts(child)

@@ -1,0 +1,90 @@
+"""An application's lifecycle, turned into pausing and resuming: we serve in the foreground, or under a grant."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from toolbus.device.bridge import DeviceError, PlatformBridge
+from toolbus.protocol.errors import UsageError
+from toolbus.protocol.wire import Json
+
+EVENTS = ("foreground", "background", "grant", "expiring", "cancelled", "destroy")
+KINDS = ("transient", "continuous")
+MARGIN = 5  # Seconds before a grant ends at which we pause, should no warning have come.
+_PATIENCE = 2  # For an answer about a grant: a hidden app is suspended soon.
+
+
+class Lifecycle:
+    """`serve(True)` resumes and `serve(False)` pauses. Events take effect one at a time, in the order they came."""
+
+    def __init__(self, bridge: PlatformBridge, serve: Callable[[bool], Awaitable[object]]) -> None:
+        self._bridge, self._serve = bridge, serve
+        self._foreground, self.serving, self._destroyed = True, True, False
+        self._grants: dict[str, asyncio.Task[None] | None] = {}  # Each with the task that ends it in time.
+        self._turn = asyncio.Lock()
+
+    async def handle(self, event: str, details: Json) -> Json:
+        """Returns once the event has had its effect, so a host that waits for that knows when it may be suspended."""
+        async with self._turn:
+            spent = await self._note(event, details)
+            wanted = not self._destroyed and (self._foreground or bool(self._grants))
+            if wanted != self.serving:
+                await self._serve(wanted)
+                self.serving = wanted
+            for kind in spent:  # The system kills an app that keeps a grant past its end.
+                await self._ask("release_grant", kind)
+            return {"serving": self.serving}
+
+    async def _note(self, event: str, details: Json) -> list[str]:
+        """Returns the grants to hand back."""
+        if event == "foreground":
+            self._foreground = True
+            return self._drop("transient")  # The daily allowance is small.
+        if event == "background":
+            left, self._foreground = self._foreground, False
+            if left and not self._grants and (grant := await self._ask("request_grant", "transient")):
+                with suppress(UsageError):
+                    self._hold(grant)
+        elif event == "grant":
+            self._hold(details)
+        elif event == "expiring":
+            return self._drop(_kind(details, "transient"))
+        elif event == "cancelled":
+            self._drop(*([_kind(details)] if "kind" in details else KINDS))
+        elif event == "destroy":
+            self._destroyed = True
+            return self._drop(*KINDS)
+        return []
+
+    def _hold(self, grant: Json) -> None:
+        kind, seconds = _kind(grant), grant.get("seconds")
+        if seconds is not None and type(seconds) not in (int, float):
+            raise UsageError("A grant's `seconds` must be a number.")
+        self._drop(kind)
+        self._grants[kind] = None if seconds is None else asyncio.create_task(self._expire(kind, seconds - MARGIN))
+
+    async def _expire(self, kind: str, delay: float) -> None:
+        await asyncio.sleep(delay)
+        await self.handle("expiring", {"kind": kind})
+
+    def _drop(self, *kinds: str) -> list[str]:
+        held = [kind for kind in kinds if kind in self._grants]
+        for kind in held:
+            if (timer := self._grants.pop(kind)) and timer is not asyncio.current_task():
+                timer.cancel()
+        return held
+
+    async def _ask(self, operation: str, kind: str) -> Json:
+        with suppress(DeviceError, TimeoutError):
+            async with asyncio.timeout(_PATIENCE):
+                return await self._bridge.call(operation, kind=kind)
+        return {}
+
+    def close(self) -> None:
+        self._drop(*KINDS)
+
+
+def _kind(details: Json, default: str = "") -> str:
+    if (kind := details.get("kind", default)) not in KINDS:
+        raise UsageError(f"A grant's `kind` must be {' or '.join(KINDS)}.")
+    return str(kind)

@@ -1,0 +1,78 @@
+"""The device server as a program of its own. It needs only argparse, so it is also the portable archive's entry."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import get_args
+
+from toolbus.device.server import create, on_device
+from toolbus.device.settings import DeviceSettings
+from toolbus.protocol.errors import UsageError
+from toolbus.protocol.units import seconds
+from toolbus.protocol.wire import Json
+from toolbus.server.kit import Server
+
+LOWEST_PORT, HEARTBEAT, IDLE = 10_001, 30, 90  # On a device.
+
+
+def main(
+    argv: Sequence[str] | None = None, knowledge: Callable[[list[str]], Server] | None = None, prog: str | None = None
+) -> None:
+    """`knowledge` makes the knowledge server for some folders. With it, there is a flag to serve that instead."""
+    parser = _parser(prog, knowledge is not None)
+    given = vars(parser.parse_args(argv))
+    if "bridge" not in given:  # A bridge's own flag says which is meant.
+        given["bridge"] = next((name for name in ("hdc", "channel") if {name, f"{name}_port"} & {*given}), "host")
+    settings = DeviceSettings(**{each.name: given[each.name] for each in fields(DeviceSettings) if each.name in given})
+    try:
+        options = http_options(settings, given["port"]) if "port" in given else {}
+        server = knowledge(given["knowledge"]) if knowledge and "knowledge" in given else create(settings)
+    except UsageError as error:
+        sys.exit(f"{parser.prog}: {error}")
+    server.run("http" if options else "stdio", **options)
+
+
+def http_options(settings: DeviceSettings, port: int) -> Json:
+    """What to pass to `Server.run` or `start`, with a device's stricter rules where they apply."""
+    options: Json = {"port": port, "token": os.environ.get("TOOLBUS_TOKEN") or None}
+    if not on_device(settings):
+        return options
+    if 0 < port < LOWEST_PORT:
+        raise UsageError(f"On a device, use a port from {LOWEST_PORT} to 65535. The system may keep those below.")
+    if not options["token"]:
+        raise UsageError(
+            "Every app on a device can reach its ports. Set TOOLBUS_TOKEN to a secret for clients to send."
+        )
+    return options | {"heartbeat": HEARTBEAT, "idle": IDLE}
+
+
+def _parser(prog: str | None, with_knowledge: bool) -> argparse.ArgumentParser:
+    about = "Serve this machine, or HarmonyOS devices, over MCP."
+    parser = argparse.ArgumentParser(prog, description=about, argument_default=argparse.SUPPRESS, allow_abbrev=False)
+    bridges = get_args(DeviceSettings.__annotations__["bridge"])
+    parser.add_argument("--bridge", choices=bridges, help="what to serve (default: host, which is this machine)")
+    parser.add_argument("--allow-control", action="store_true", help="offer the tools that change a device")
+    way = parser.add_mutually_exclusive_group()
+    way.add_argument("--stdio", action="store_true", help="serve on stdin and stdout (the default)")
+    way.add_argument("--port", type=port, metavar="N", help="serve HTTP on loopback, behind TOOLBUS_TOKEN if it is set")
+    parser.add_argument("--hdc", metavar="PROGRAM", help="the hdc program, if it is not found")
+    parser.add_argument("--hdc-port", type=port, metavar="N", help="speak to the hdc server on this port instead")
+    parser.add_argument("--channel-port", type=port, metavar="N", help="where the host application waits")
+    parser.add_argument("--device-timeout", type=duration, metavar="30s", help="for one operation on a device")
+    parser.add_argument("--on-device", action=argparse.BooleanOptionalAction, help="whether this is HarmonyOS itself")
+    if with_knowledge:
+        parser.add_argument("--knowledge", nargs="+", metavar="FOLDER", help="serve a search of these folders instead")
+    return parser
+
+
+# argparse puts these functions' names in its complaints.
+def port(text: str) -> int:
+    if not 0 <= (number := int(text)) <= 65535:
+        raise ValueError(text)
+    return number
+
+
+def duration(text: str) -> float:
+    return seconds(text)

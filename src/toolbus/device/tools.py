@@ -1,0 +1,284 @@
+"""The tools, as the methods of one device. Whatever bridge is below, this is where an action is checked first."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from time import monotonic
+from typing import Annotated, Any, Literal, TypeVar
+
+from toolbus.device.bridge import CONTROL, Device, DeviceError, PlatformBridge
+from toolbus.device.keys import POWER, key_code
+from toolbus.device.layout import Box, Element, Layout, Selector, listed
+from toolbus.protocol.results import Result
+from toolbus.protocol.wire import Json
+
+MAX_WAIT = 300
+_LOOK_AGAIN = 0.2
+_DIRECTIONS = {"up": (0, -1), "down": (0, 1), "left": (-1, 0), "right": (1, 0)}
+
+F = TypeVar("F", bound=Callable[..., Any])
+Name = Annotated[str, {"pattern": r"^[A-Za-z][A-Za-z0-9_.]*$", "maxLength": 256}]
+Text = Annotated[str, {"minLength": 1, "maxLength": 10_000}]
+Point = Annotated[list[int], "[x, y] in pixels.", {"minItems": 2, "maxItems": 2}]
+Seconds = Annotated[float, "Seconds to keep looking.", {"minimum": 0, "maximum": MAX_WAIT}]
+
+
+@dataclass(frozen=True)
+class Offer:
+    method: Callable[..., Any]
+    needs: frozenset[str]
+
+    @property
+    def changes(self) -> bool:
+        return bool(self.needs & CONTROL)
+
+
+OFFERS: dict[str, Offer] = {}
+
+
+def tool(*needs: str) -> Callable[[F], F]:
+    """Offer a method wherever a device has these operations."""
+
+    def offer(method: F) -> F:
+        OFFERS[method.__name__] = Offer(method, frozenset(needs))
+        return method
+
+    return offer
+
+
+class DeviceTools:
+    def __init__(self, bridge: PlatformBridge, device: Device) -> None:
+        self._bridge, self.device = bridge, device
+        self._ui = asyncio.Lock()
+
+    async def call(self, operation: str, /, **params: Any) -> Json:
+        return await self._bridge.call(operation, device=self.device.id, **params)
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """One UI operation at a time: overlapping ones block each other, and would act on a screen that has gone."""
+        try:
+            async with asyncio.timeout(self._bridge.timeout):
+                await self._ui.acquire()
+        except TimeoutError:
+            raise DeviceError("The device is busy with other UI operations, so nothing was done.") from None
+        try:
+            yield
+        finally:
+            self._ui.release()
+
+    @asynccontextmanager
+    async def _lit_screen(self) -> AsyncIterator[Box]:
+        """On a dark screen, input is reported as done and a screenshot is stale. A foldable's size may change."""
+        async with self._turn():
+            screen = await self.call("screen")
+            if not all(type(screen.get(side)) is int and screen[side] > 0 for side in ("width", "height")):
+                raise DeviceError("The screen has no size: the device may still be starting.", "Try again shortly.")
+            if not screen.get("on"):
+                raise DeviceError("The screen is off.", "Turn it on (wake_screen does), and unlock it.")
+            yield 0, 0, screen["width"], screen["height"]
+
+    async def _layout(self) -> Layout:
+        return Layout(await self.call("layout"))
+
+    async def _look(self) -> Layout:
+        async with self._lit_screen():
+            return await self._layout()
+
+    async def _until(self, problem: Callable[[Layout], str | None], timeout: float, failure: str) -> Layout:
+        deadline = monotonic() + timeout
+        while found := problem(layout := await self._look()):
+            if monotonic() >= deadline:
+                raise DeviceError(f"{failure}: {found}")
+            await asyncio.sleep(_LOOK_AGAIN)
+        return layout
+
+    @tool("info")
+    async def get_device_info(self) -> Json:
+        """The device's name, model, operating system and version, screen and battery."""
+        return {"id": self.device.id} | await self.call("info")
+
+    @tool("network")
+    async def get_network(self) -> Json:
+        """Whether the device is on a network, its Wi-Fi, and its addresses."""
+        return await self.call("network")
+
+    @tool("apps")
+    async def list_apps(self) -> Json:
+        """The bundle names of the installed apps."""
+        return await self.call("apps")
+
+    @tool("app")
+    async def get_app(self, bundle: Name) -> Json:
+        """An installed app's version and abilities."""
+        return await self.call("app", bundle=bundle)
+
+    @tool("logs")
+    async def get_logs(
+        self,
+        lines: Annotated[int, {"minimum": 1, "maximum": 10_000}] = 100,
+        level: Annotated[Literal["debug", "info", "warning", "error", "fatal"], "The lowest to include."] = "info",
+        tag: Text | None = None,
+        contains: Text | None = None,
+    ) -> Json:
+        """The newest lines of the system log (hilog)."""
+        return await self.call("logs", lines=lines, level=level, tag=tag, contains=contains)
+
+    @tool("peers")
+    async def list_peers(self) -> Json:
+        """The trusted devices that this one sees on the distributed soft bus. The system masks their ids."""
+        return await self.call("peers")
+
+    @tool("screen", "layout")
+    async def get_layout(self) -> str:
+        """What is on the screen, an element a line: its ref, type, text, centre and states."""
+        return str(await self._look())
+
+    @tool("screen", "screenshot")
+    async def screenshot(self) -> Result:
+        """A picture of the screen."""
+        async with self._lit_screen():
+            picture = await self.call("screenshot")
+        if not picture.get("data"):
+            raise DeviceError("The device gave an empty picture.", "An app may forbid screenshots of itself.")
+        kind = picture.get("mime_type", "image/png")
+        return Result(content=[{"type": "image", "data": picture["data"], "mimeType": kind}])
+
+    @tool("screen", "layout")
+    async def find_elements(self, element: Selector) -> Json:
+        """The elements on the screen that match, each with its ref and its box: left, top, right, bottom."""
+        return _found((await self._look()).find(element))
+
+    @tool("screen", "layout")
+    async def wait_for_element(self, element: Selector, gone: bool = False, timeout: Seconds = 10) -> Json:
+        """Wait until an element is on the screen or, with `gone`, no longer is."""
+        problem = _expecting(element, 0 if gone else None, {})
+        return _found((await self._until(problem, timeout, f"After {timeout:g} s")).find(element))
+
+    @tool("screen", "layout")
+    async def assert_element(
+        self,
+        element: Selector,
+        count: Annotated[int | None, "How many must match; 0 for none. By default, at least one."] = None,
+        checked: bool | None = None,
+        enabled: bool | None = None,
+        timeout: Seconds = 3,
+    ) -> Json:
+        """For UI tests: fail, and say what the screen shows instead, unless an element is there as described."""
+        flags = {"checked": checked, "disabled": None if enabled is None else not enabled}
+        return _found((await self._until(_expecting(element, count, flags), timeout, "Assertion failed")).find(element))
+
+    @tool("screen", "layout")
+    async def assert_app(self, bundle: Name, timeout: Seconds = 3) -> Json:
+        """For UI tests: fail unless this app is in the foreground."""
+
+        def problem(layout: Layout) -> str | None:
+            return None if layout.app == bundle else f"{layout.app or 'No app'} is in the foreground, not {bundle}."
+
+        return {"app": (await self._until(problem, timeout, "Assertion failed")).app}
+
+    @tool("screen", "tap")
+    async def tap(
+        self,
+        element: Selector | None = None,
+        at: Point | None = None,
+        kind: Literal["single", "double", "long"] = "single",
+    ) -> Json:
+        """Tap an element, or a point."""
+        if (element is None) == (at is None):
+            raise DeviceError("Give either `element` or `at`.")
+        async with self._lit_screen() as screen:
+            x, y = _within(screen, *(at or (await self._layout()).one(element or Selector()).center))
+            await self.call("tap", x=x, y=y, kind=kind)
+        return {"tapped": [x, y]}
+
+    @tool("screen", "swipe")
+    async def swipe(
+        self,
+        direction: Annotated[Literal["up", "down", "left", "right"] | None, "The way the finger moves."] = None,
+        element: Annotated[Selector | None, "With a direction: swipe within this, not the whole screen."] = None,
+        start: Point | None = None,
+        end: Point | None = None,
+        speed: Annotated[int, "Pixels a second.", {"minimum": 200, "maximum": 40_000}] = 2000,
+        kind: Literal["swipe", "drag", "fling"] = "swipe",
+    ) -> Json:
+        """Swipe in a direction, or from one point to another. To see what is further down, swipe up."""
+        async with self._lit_screen() as screen:
+            if direction and not (start or end):
+                start, end = _across((await self._layout()).one(element).box if element else screen, direction)
+            elif direction or element or not (start and end):
+                raise DeviceError("Give either `direction`, or `start` and `end`.")
+            await self.call("swipe", start=_within(screen, *start), end=_within(screen, *end), speed=speed, kind=kind)
+        return {"start": start, "end": end}
+
+    @tool("screen", "layout", "type_text")
+    async def type_text(self, text: Text, element: Selector | None = None) -> Json:
+        """Type into an element, or into the focused field. Chinese or long text is pasted, replacing the clipboard."""
+        async with self._lit_screen() as screen:
+            layout = await self._layout()
+            field = layout.one(element) if element else layout.focused_field()
+            x, y = _within(screen, *field.center)
+            await self.call("type_text", text=text, x=x, y=y)
+        return {"typed_into": field.ref}
+
+    @tool("screen", "press_keys")
+    async def press_keys(self, keys: Annotated[list[str | int], {"minItems": 1, "maxItems": 3}]) -> Json:
+        """Press a key, or up to three together: ["back"], ["home"], ["enter"], ["ctrl", "a"], or key codes."""
+        codes = [key_code(key) for key in keys]
+        async with self._turn() if codes == [POWER] else self._lit_screen():
+            await self.call("press_keys", codes=codes)
+        return {"pressed": codes}
+
+    @tool("wake")
+    async def wake_screen(self) -> Json:
+        """Turn the screen on. This does not unlock it."""
+        async with self._turn():
+            return await self.call("wake")
+
+    @tool("start_app")
+    async def start_app(self, bundle: Name | None = None, ability: Name | None = None, uri: Text | None = None) -> Json:
+        """Start an app by its bundle name, at its main ability or another, or open a URI."""
+        if not bundle and (ability or not uri):
+            raise DeviceError("Give a `bundle` or a `uri`. An `ability` needs its bundle.")
+        async with self._turn():
+            return {"started": bundle or uri} | await self.call("start_app", bundle=bundle, ability=ability, uri=uri)
+
+    @tool("stop_app")
+    async def stop_app(self, bundle: Name) -> Json:
+        """Force an app to stop."""
+        async with self._turn():
+            return {"stopped": bundle} | await self.call("stop_app", bundle=bundle)
+
+
+def _found(elements: list[Element]) -> Json:
+    return {"count": len(elements), "elements": [element.json() for element in elements]}
+
+
+def _expecting(element: Selector, count: int | None, flags: dict[str, bool | None]) -> Callable[[Layout], str | None]:
+    def problem(layout: Layout) -> str | None:
+        found = layout.find(element)
+        if not found and count != 0:
+            return layout.explain_missing(element)
+        if count not in (None, len(found)):
+            return f"Expected {count} matching {element}, and found {len(found)}:\n{listed(found)}"
+        for flag, wanted in flags.items():
+            if wrong := [each for each in found if wanted not in (None, flag in each.flags)]:
+                return f"Expected {element} {'to' if wanted else 'not to'} be {flag}, and found:\n{listed(wrong)}"
+        return None
+
+    return problem
+
+
+def _within(screen: Box, x: int, y: int) -> list[int]:
+    """uitest refuses 0, and reports a point past the edge as tapped."""
+    if not (0 < x < screen[2] and 0 < y < screen[3]):
+        raise DeviceError(f"({x}, {y}) is off the screen: x is 1 to {screen[2] - 1}, and y is 1 to {screen[3] - 1}.")
+    return [x, y]
+
+
+def _across(box: Box, direction: str) -> tuple[list[int], list[int]]:
+    """Over the middle half, clear of the edges, where a swipe is one of the system's gestures."""
+    (left, top, right, bottom), (dx, dy) = box, _DIRECTIONS[direction]
+    x, y, dx, dy = (left + right) // 2, (top + bottom) // 2, dx * ((right - left) // 4), dy * ((bottom - top) // 4)
+    return [x - dx, y - dy], [x + dx, y + dy]
