@@ -4,28 +4,13 @@ import asyncio
 import errno
 import socket
 from contextlib import suppress
-from typing import Any
 
 from toolbus.protocol.errors import UsageError
 from toolbus.server.asgi import App
 from toolbus.server.http import HttpApp
+from toolbus.server.tuning import tuned
 
 _KEEP_ALIVE = 75  # Longer than clients and proxies keep a connection, so that they close first and lose no request.
-
-
-def _impatient(protocol: Any, patience: float) -> Any:
-    """uvicorn times a connection only between requests, so one that never makes any would stay for ever."""
-
-    class Impatient(protocol):  # type: ignore[misc]
-        def connection_made(self, transport: asyncio.BaseTransport) -> None:
-            super().connection_made(transport)
-            self._unused = asyncio.get_running_loop().call_later(patience, lambda: self.cycle or transport.close())
-
-        def connection_lost(self, error: Exception | None) -> None:
-            self._unused.cancel()
-            super().connection_lost(error)
-
-    return Impatient
 
 
 class Port:
@@ -51,7 +36,7 @@ class Port:
             )
         )
         self._server.config.load()
-        self._server.config.http_protocol_class = _impatient(self._server.config.http_protocol_class, quiet)
+        self._server.config.http_protocol_class = tuned(self._server.config.http_protocol_class, quiet)
         self._server.lifespan = self._server.config.lifespan_class(self._server.config)
         self._server.servers = []
 
