@@ -31,6 +31,7 @@ class Calls:
         self.last_heard = monotonic()
         self.busy_until = 0.0  # When the last call that was given up would have timed out.
         self.suspect = asyncio.Event()  # A call timed out, and nothing at all was heard meanwhile.
+        self._loop = asyncio.get_running_loop()
         self._clock: Sweep[Call] = Sweep(self._overdue)
 
     async def call(
@@ -40,7 +41,7 @@ class Calls:
         if self.link.ended.done():
             raise Unavailable(self.link.ended.result())
         self.last_id = id = self.last_id + 1
-        call = Call(id, method, ctx, asyncio.Future(), monotonic(), timeout)
+        call = Call(id, method, ctx, asyncio.Future(loop=self._loop), monotonic(), timeout)
         self.link.send({"jsonrpc": "2.0", "id": id, "method": method, "params": params}, call, headers)
         self.waiting[id] = call
         self.wind(call, call.sent)
@@ -57,8 +58,10 @@ class Calls:
     def wind(self, call: Call, now: float) -> None:
         """Give a call its timeout again, up to the ceiling and its caller's deadline."""
         if call.timeout is not None:
-            due = min(now + call.timeout, call.sent + max(self._settings.max_call_time, call.timeout))
-            self._clock.watch(call, min(due, call.ctx.deadline or due))
+            due = now + call.timeout
+            if now > call.sent:
+                due = min(due, call.sent + max(self._settings.max_call_time, call.timeout))
+            self._clock.watch(call, min(due, call.ctx.deadline) if call.ctx.deadline else due)
 
     def _overdue(self, call: Call) -> None:
         now, timeout = monotonic(), call.timeout or 0
@@ -77,7 +80,7 @@ class Calls:
         if call.timeout is not None:
             self.busy_until = max(self.busy_until, call.sent + call.timeout)
             self.abandoned[call.id] = call
-            asyncio.get_running_loop().call_later(_STILL_RUNNING, self.abandoned.pop, call.id, None)
+            self._loop.call_later(_STILL_RUNNING, self.abandoned.pop, call.id, None)
 
     def fail_all(self, reason: str) -> None:
         for call in self.waiting.values():

@@ -19,6 +19,7 @@ from toolbus.connections.mounting import load, mounted
 from toolbus.connections.offers import Follower, Offer
 from toolbus.connections.probing import connected
 from toolbus.connections.settings import PoolSettings, ServerSettings
+from toolbus.connections.turns import Turns
 from toolbus.connections.web import Credentials, Network
 from toolbus.protocol.endpoint import Context, Request
 from toolbus.protocol.errors import McpError, TransportError, Unavailable
@@ -52,8 +53,7 @@ class Upstream:
         self.checked = False  # Whether the offer is what the server said in this run.
         self.log = around.logs / f"{quote(name, safe='')[:200]}.log"
         self.breaker = Breaker()
-        self.active = self.queued = 0
-        self._turns = asyncio.Semaphore(settings.concurrency)
+        self.turns = Turns(settings.concurrency, settings.queue)
         self._launch = Launch(name, settings, self._connect, self._follow, around.turn, self._on_change)
         self.shared = Copy(self._launch)  # With a narrower scope, it only reads the lists.
         self.copies: dict[object, Copy] = {None: self.shared}
@@ -76,12 +76,11 @@ class Upstream:
         try:
             if self.breaker.strikes:
                 self.breaker.admit()
-            if not listens:
-                await (self._wait_for_turn(ctx) if self._turns.locked() else self._turns.acquire())
+            if not (listens or self.turns.take()):
+                await self.turns.wait(self.settings.call_timeout)
         except TransportError as error:
             raise self._named(error) from None
         copy.calls += 1
-        self.active += not listens
         try:
             connection = copy.connection
             if connection is None or (copy.link and copy.link.ended.done()):
@@ -98,8 +97,7 @@ class Upstream:
             copy.calls -= 1
             copy.last_used = monotonic()
             if not listens:
-                self.active -= 1
-                self._turns.release()
+                self.turns.give_back()
         copy.failures = 0
         if self.breaker.strikes:
             self.breaker.reset()
@@ -115,18 +113,6 @@ class Upstream:
         if not isinstance(error, Unavailable):
             said = f"Outcome unknown: the call may or may not have run. {said}"
         return type(error)(said, error.data)  # type: ignore[arg-type]
-
-    async def _wait_for_turn(self, ctx: Context) -> None:
-        busy = f"is busy: {self.active} calls are in flight and {self.queued} are waiting"
-        if self.queued >= self.settings.queue:
-            raise Unavailable(f"{busy}. Try again soon, or raise its `concurrency` or `queue`", {"retryAfter": 1})
-        self.queued += 1
-        try:
-            await asyncio.wait_for(self._turns.acquire(), self.settings.call_timeout)
-        except TimeoutError:
-            raise Unavailable(busy, {"retryAfter": 1}) from None
-        finally:
-            self.queued -= 1
 
     def _copy_for(self, ctx: Context) -> Copy:
         session = ctx.session if self.settings.scope == "session" else None
@@ -206,7 +192,7 @@ class Upstream:
         """End for good, once the calls in flight have finished or `drain` seconds have passed."""
         with suppress(TimeoutError):
             async with asyncio.timeout(drain):
-                while self.active or self.queued:
+                while self.turns.active:
                     await asyncio.sleep(0.02)
         self._closed = True
         await self.stop()
@@ -224,7 +210,7 @@ class Upstream:
             "pids": [copy.link.pid for copy in running if copy.link and copy.link.pid],
             "copies": len(running),
             "starts": sum(copy.starts for copy in copies),
-            "active": self.active,
-            "queued": self.queued,
+            "active": self.turns.active,
+            "queued": self.turns.queued,
             "breaker": self.breaker.state,
         }

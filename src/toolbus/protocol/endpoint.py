@@ -7,6 +7,7 @@ Params and results may be shared, so whoever changes one changes a copy.
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any, Protocol
 
 from toolbus.protocol.errors import METHOD_NOT_FOUND, MISSING_CAPABILITY, McpError
@@ -113,10 +114,17 @@ Middleware = Callable[[Request, Context, Handler], Awaitable[Json]]
 
 def chain(stages: Iterable[Middleware | None], last: Handler) -> Handler:
     """Compose stages around a handler, the first outermost. `None` is a stage with nothing to do."""
+    last = _direct(last)
     for stage in reversed([stage for stage in stages if stage]):
         last = _bind(stage, last)
     return last
 
 
 def _bind(stage: Middleware, onward: Handler) -> Handler:
-    return lambda request, ctx: stage(request, ctx, onward)
+    call = _direct(stage)
+    return lambda request, ctx: call(request, ctx, onward)
+
+
+def _direct(function: Any) -> Any:
+    """Python calls a method much faster than it calls an object."""
+    return function.__call__ if isinstance(function.__call__, MethodType) else function

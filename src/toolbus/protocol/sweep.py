@@ -20,7 +20,7 @@ class Sweep(Generic[T]):
     def watch(self, item: T, when: float) -> None:
         """Set or move an item's time, on the clock of `time.monotonic`."""
         self.due[item] = when
-        if self._loop is None or self._loop.is_closed():
+        if self._loop is None or (len(self.due) == 1 and self._loop.is_closed()):
             self._loop = asyncio.get_running_loop()
             self._loop.call_later(TICK, self._tick)
 

@@ -42,4 +42,6 @@ def on_stop_signal(stop: Callable[[], object]) -> None:
 def settle_memory() -> None:
     """Once started: what is loaded stays for good, and calls make little cyclic garbage, so look for it less often."""
     gc.freeze()
+    # Once glibc has freed a block this large, it stops handing memory back and asking again for each large message.
+    bytes(2**23)
     gc.set_threshold(20_000, 20, 20)
