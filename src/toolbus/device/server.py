@@ -14,7 +14,7 @@ from toolbus.device.hdc.bridge import HdcBridge
 from toolbus.device.host import HostBridge, on_harmonyos
 from toolbus.device.lifecycle import Lifecycle
 from toolbus.device.settings import DeviceSettings
-from toolbus.device.tools import MAX_WAIT, OFFERS, Offer
+from toolbus.device.tools import MAX_WAIT, OFFERS, Limits, Offer
 from toolbus.protocol.endpoint import Context, Handler, Request
 from toolbus.protocol.errors import UsageError
 from toolbus.protocol.revisions import CALL, TOOLBUS_VERSION
@@ -25,7 +25,7 @@ from toolbus.telemetry.logs import log
 AT_ONCE = 64  # Calls of one tool. Each may be a process.
 _SHORTEST_POLL = 0.05
 _Target = Annotated[
-    Annotated[str, {"minLength": 1}] | Annotated[list[str], {"minItems": 1, "maxItems": 1000}] | None,
+    Annotated[str, Limits(minLength=1)] | Annotated[list[str], Limits(minItems=1, maxItems=1000)] | None,
     'Its id, if several are connected. A list of ids, or "all", gives a result for each.',
 ]
 

@@ -17,11 +17,18 @@ MAX_WAIT = 300
 _LOOK_AGAIN = 0.2
 _DIRECTIONS = {"up": (0, -1), "down": (0, 1), "left": (-1, 0), "right": (1, 0)}
 
+
+class Limits(dict[str, Any]):
+    """More of a parameter's schema. Python 3.11 hashes the arms of a union, which a plain dict would stop."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+
 F = TypeVar("F", bound=Callable[..., Any])
-Name = Annotated[str, {"pattern": r"^[A-Za-z][A-Za-z0-9_.]*$", "maxLength": 256}]
-Text = Annotated[str, {"minLength": 1, "maxLength": 10_000}]
-Point = Annotated[list[int], "[x, y] in pixels.", {"minItems": 2, "maxItems": 2}]
-Seconds = Annotated[float, "Seconds to keep looking.", {"minimum": 0, "maximum": MAX_WAIT}]
+Name = Annotated[str, Limits(pattern=r"^[A-Za-z][A-Za-z0-9_.]*$", maxLength=256)]
+Text = Annotated[str, Limits(minLength=1, maxLength=10_000)]
+Point = Annotated[list[int], "[x, y] in pixels.", Limits(minItems=2, maxItems=2)]
+Seconds = Annotated[float, "Seconds to keep looking.", Limits(minimum=0, maximum=MAX_WAIT)]
 
 
 @dataclass(frozen=True)
@@ -117,7 +124,7 @@ class DeviceTools:
     @tool("logs")
     async def get_logs(
         self,
-        lines: Annotated[int, {"minimum": 1, "maximum": 10_000}] = 100,
+        lines: Annotated[int, Limits(minimum=1, maximum=10_000)] = 100,
         level: Annotated[Literal["debug", "info", "warning", "error", "fatal"], "The lowest to include."] = "info",
         tag: Text | None = None,
         contains: Text | None = None,
@@ -200,7 +207,7 @@ class DeviceTools:
         element: Annotated[Selector | None, "With a direction: swipe within this, not the whole screen."] = None,
         start: Point | None = None,
         end: Point | None = None,
-        speed: Annotated[int, "Pixels a second.", {"minimum": 200, "maximum": 40_000}] = 2000,
+        speed: Annotated[int, "Pixels a second.", Limits(minimum=200, maximum=40_000)] = 2000,
         kind: Literal["swipe", "drag", "fling"] = "swipe",
     ) -> Json:
         """Swipe in a direction, or from one point to another. To see what is further down, swipe up."""
@@ -223,7 +230,7 @@ class DeviceTools:
         return {"typed_into": field.ref}
 
     @tool("screen", "press_keys")
-    async def press_keys(self, keys: Annotated[list[str | int], {"minItems": 1, "maxItems": 3}]) -> Json:
+    async def press_keys(self, keys: Annotated[list[str | int], Limits(minItems=1, maxItems=3)]) -> Json:
         """Press a key, or up to three together: ["back"], ["home"], ["enter"], ["ctrl", "a"], or key codes."""
         codes = [key_code(key) for key in keys]
         async with self._turn() if codes == [POWER] else self._lit_screen():

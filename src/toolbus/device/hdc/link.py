@@ -5,7 +5,6 @@ import os
 import shutil
 import tempfile
 from contextlib import suppress
-from pathlib import Path
 from typing import Protocol
 
 from toolbus.device.bridge import DeviceError
@@ -34,7 +33,7 @@ def find_program(named: str | None) -> str:
         *(f"{sdk}/{tools}/hdc" for sdk in sdks for tools in ("default/openharmony/toolchains", "toolchains")),
     ]
     for place in [named] if named else usual:
-        if found := shutil.which(Path(place).expanduser()):
+        if found := shutil.which(os.path.expanduser(place)):
             return found
     raise DeviceError(
         f"{named} is not a program." if named else "The hdc program is not on PATH, nor in the SDK's usual folders.",

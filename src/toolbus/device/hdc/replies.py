@@ -17,7 +17,7 @@ PARAMETERS = {
 LOG_LEVELS = {"D": "debug", "I": "info", "W": "warning", "E": "error", "F": "fatal"}
 _CHARGING = {0: "discharging", 1: "charging", 2: "not charging", 3: "full"}
 _PLUGS = {1: "ac", 2: "usb", 3: "wireless"}
-_LOG_LINE = re.compile(r"(\d\d-\d\d [\d:.]+) +(\d+) +(\d+) ([DIWEF]) \w+/(.*?): ?(.*)")
+_LOG_LINE = re.compile(r"(\d\d-\d\d [\d:.]+) +(\d{1,9}) +(\d+) ([DIWEF]) \w+/(.*?): ?(.*)")
 
 
 def targets(text: str) -> dict[str, str]:
@@ -30,8 +30,7 @@ def identity(answers: list[str]) -> Json:
     """From what `param get` printed for each of `PARAMETERS`."""
     values = [None if "fail! errNum" in answer else answer.strip() or None for answer in answers]
     found: Json = dict(zip(PARAMETERS, values, strict=True))
-    level = found["api_level"] or ""
-    return found | {"os": found["os"] or "HarmonyOS", "api_level": int(level) if level.isdecimal() else None}
+    return found | {"os": found["os"] or "HarmonyOS", "api_level": _integer(found["api_level"])}
 
 
 def battery(text: str) -> Json | None:
@@ -51,7 +50,7 @@ def screen(panels: str, displays: str) -> Json | None:
     found = [
         (power.upper() == "ON", int(width), int(height))
         for power, width, height, rest in re.findall(
-            r"(?i)powerstatus=POWER_STATUS_(\w+).*?render (?:size: |resolution=)(\d+)x(\d+)(.*)", panels
+            r"(?i)powerstatus=POWER_STATUS_(\w+).*?render (?:size: |resolution=)(\d{1,9})x(\d{1,9})(.*)", panels
         )
         if "isvirtual=true" not in rest.lower()
     ]
@@ -123,5 +122,8 @@ def _field(text: str, name: str) -> str | None:
 
 
 def _number(text: str, name: str) -> int | None:
-    value = _field(text, name) or ""
-    return int(value) if re.fullmatch(r"-?\d{1,20}", value) else None
+    return _integer(_field(text, name))
+
+
+def _integer(text: str | None) -> int | None:
+    return int(text) if text and re.fullmatch(r"-?\d{1,20}", text) else None

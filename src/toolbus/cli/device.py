@@ -1,0 +1,14 @@
+"""`toolbus device`. Its flags are read by the device server itself, which must also run where Cyclopts is not."""
+
+from typing import Annotated
+
+from cyclopts import App, Parameter
+
+device = App(name="device", help_flags=(), version_flags=(), result_action="return_none")
+
+
+@device.default
+def _serve(*words: Annotated[str, Parameter(allow_leading_hyphen=True)]) -> None:
+    from toolbus.device.main import main
+
+    main(words, prog="toolbus device")
