@@ -15,9 +15,16 @@ PARTS = ["protocol", "telemetry", "text", "server", "device", "knowledge"]
 LIBRARIES = ["click", "docstring-parser", "fastjsonschema", "h11", "snowballstemmer", "uvicorn"]
 MAIN = """\
 from toolbus.device.main import main
-from toolbus.knowledge.server import create
 
-main(knowledge=create)
+
+def knowledge(paths):
+    from toolbus.knowledge.server import create
+    from toolbus.knowledge.settings import KnowledgeSettings
+
+    return create(KnowledgeSettings(tuple(paths)))
+
+
+main(knowledge=knowledge)
 """
 
 

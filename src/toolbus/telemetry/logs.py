@@ -7,7 +7,9 @@ import json
 import logging
 import os
 import re
+import select
 import sys
+from contextlib import suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from time import monotonic
@@ -58,6 +60,16 @@ class TerminalFormat(logging.Formatter):
         return "\n".join(map(_printable, [" ".join(words), *failure]))
 
 
+class _Stderr(logging.StreamHandler[Any]):
+    """Drops lines while stderr is full: a parent that does not read it must not bring the server to a halt."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError, ValueError, TypeError):  # Not every stream can be asked.
+            if not select.select([], [self.stream], [], 0)[1]:
+                return
+        super().emit(record)
+
+
 def set_level(level: str, part: str = "") -> None:
     """Change what is logged, at any time: for all of toolbus, or for a part such as `transport` or `protocol`."""
     if (number := logging.getLevelNamesMapping().get(str(level).upper())) is None:
@@ -68,7 +80,7 @@ def set_level(level: str, part: str = "") -> None:
 def configure(level: str | None = None, file: str | os.PathLike[str] | None = None) -> None:
     """Log to stderr, unless the program has set up logging for itself, and to a rotated file if one is named."""
     if not log.hasHandlers():
-        _attach(logging.StreamHandler(), TerminalFormat() if sys.stderr and sys.stderr.isatty() else JsonFormat())
+        _attach(_Stderr(), TerminalFormat() if sys.stderr and sys.stderr.isatty() else JsonFormat())
         log.propagate = False
         level = level or (None if log.level else "info")
     if file and not any(handler.name == os.fspath(file) for handler in log.handlers):

@@ -119,9 +119,11 @@ class Answers(Registry):
         arguments = object_param(params, "arguments")
         try:
             tool.check(arguments, ctx)
-            return await tool.function.call(arguments, ctx, tool.finish)
+            result = await tool.function.call(arguments, ctx, tool.finish)
         except ToolError as error:
             return self._tool_error(error)
+        self.tool_errors += bool(result.get("isError"))
+        return result
 
     async def _get(self, params: Json, ctx: Context) -> Json:
         prompt = self._find(PROMPT, string_param(params, "name"), ctx)

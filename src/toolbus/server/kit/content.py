@@ -105,7 +105,7 @@ def tool_result(value: Any, structured: bool) -> Json:
     if type(value) is str and not structured:
         return {"content": [{"type": "text", "text": value}]}
     if isinstance(value, Result):
-        return dict(value)
+        return dict(plain(value))
     if value is None or isinstance(value, Block):
         return {"content": [] if value is None else [value.json]}
     if isinstance(value, list | tuple) and any(isinstance(each, Block) for each in value):

@@ -34,7 +34,7 @@ def _form_field(name: str, field: Json, definitions: Json) -> Json:
     """Forms know neither null nor references: an optional field is one that may be left out."""
     arms = [arm for arm in field.get("anyOf", [{}]) if arm.get("type") != "null"]
     field = present(**arms[0] | field | {"anyOf": None})
-    field = definitions.get(field.pop("$ref", "").rpartition("/")[2], {}) | field
+    field = {**definitions.get(field.pop("$ref", "").rpartition("/")[2], {}), **field}
     if field.get("type") == "array":
         return field | {"items": _form_field(name, field["items"], definitions)}
     if len(arms) > 1 or field.get("type") not in ("string", "integer", "number", "boolean"):

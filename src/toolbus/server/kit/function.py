@@ -36,7 +36,8 @@ class Function:
             self._adopt(target)
 
     def _adopt(self, function: Callable[..., Any]) -> Signature:
-        self._function, self._run = function, self._in_thread
+        self._function = function
+        self._run: Callable[[Json], Awaitable[Any]] = self._in_thread
         if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
             self._run = self._in_turn if self._concurrency else self._on_loop
         self.signature = Signature(function)

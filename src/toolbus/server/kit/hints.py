@@ -94,7 +94,7 @@ class Shapes:
         properties, required, loads = {}, [], {}
         for name, hint, default, description in fields:
             try:
-                schema, load = self.of(hint)
+                schema, load = self.of(_or_none(hint) if default is None else hint)
             except UsageError as error:
                 raise UsageError(f"{name}: {error}") from None
             properties[name] = ({"description": description} if description else {}) | schema
@@ -142,6 +142,8 @@ class Shapes:
     def _union(self, hints: tuple[Any, ...]) -> Shape:
         arms = [self.of(hint) for hint in hints]
         exact = [hint for hint in hints if hint in (str, int, float, bool, type(None))]
+        if len(arms) == 2 and hints[1] is type(None) and (only := arms[0].load):  # Optional: nothing to try.
+            return Shape({"anyOf": [arm.schema for arm in arms]}, lambda value: None if value is None else only(value))
         checks = cache(lambda: [Schema(self.whole(arm.schema)).accepts for arm in arms])
 
         def load(value: Any) -> Any:
@@ -203,6 +205,13 @@ def from_text(schema: Json, text: Any) -> Any:
         return text
 
 
+def _or_none(hint: Any) -> Any:
+    """`x: str = None` is common, and means `str | None`."""
+    if get_origin(hint) is Annotated:
+        return Annotated[_or_none(hint.__origin__), *hint.__metadata__]
+    return hint if hint is Any else hint | None
+
+
 def _same(value: Any) -> Any:
     return value
 
@@ -248,6 +257,6 @@ def _load_fields(loads: dict[str, Load], value: Json) -> Json:
         if name in loaded:
             try:
                 loaded[name] = load(loaded[name])
-            except (ValueError, ArithmeticError) as error:
+            except (ValueError, TypeError, ArithmeticError) as error:
                 raise ValueError(f"{name}: {str(error)[:300]}") from None
     return loaded

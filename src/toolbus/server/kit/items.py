@@ -25,6 +25,7 @@ from toolbus.server.kit.content import Embedded, contents, messages, present, to
 from toolbus.server.kit.context import Context
 from toolbus.server.kit.function import Function
 from toolbus.server.kit.hints import from_text
+from toolbus.server.kit.values import plain
 from toolbus.telemetry.errors import reported
 
 Target = Callable[..., Any] | str
@@ -187,7 +188,7 @@ class Tool(Item):
 
     @cached_property
     def _output_schema(self) -> Schema:
-        return Schema(self._output)
+        return Schema(self._output or {})
 
     def check(self, arguments: Json, ctx: Context) -> None:
         if self._marks and ctx.raw.headers is not None:
@@ -223,7 +224,7 @@ class Prompt(Item):
 
     def _finish(self, value: Any) -> Json:
         if isinstance(value, Result):
-            return dict(value)
+            return dict(plain(value))
         return present(description=self.listing.get("description"), messages=messages(value))
 
 
@@ -250,7 +251,7 @@ class Resource(Item):
             if value is None:
                 raise not_found("resource", uri)
             if isinstance(value, Result):
-                return dict(value)
+                return dict(plain(value))
             several = isinstance(value, list) and value and all(isinstance(each, Embedded) for each in value)
             parts = value if several else [value]
             return {"contents": [contents(uri, each, self.listing.get("mimeType")) for each in parts]}

@@ -159,6 +159,7 @@ class Server(Answers):
     async def _over_stdio(self, claimed: tuple[int, int]) -> None:
         async def serve() -> None:
             async with self.running():
+                self.state = "ready"
                 settle_memory()
                 await StdioServer(Front(self, self.info, self.versions), claimed).serve()
 
@@ -235,12 +236,12 @@ class Server(Answers):
     async def pause(self) -> None:
         """Tell clients, let calls in flight finish, and close the port. Sessions are kept."""
         self._paused = True
-        await self._settle()
+        await asyncio.shield(self._settle())
 
     async def resume(self) -> None:
         """Open the same port again."""
         self._paused = False
-        await self._settle()
+        await asyncio.shield(self._settle())
 
     async def _settle(self) -> None:
         """Bring the port to what was last asked for. During set-up that is left for its end; stdio has no port."""

@@ -25,6 +25,7 @@ class Signature:
         self.context: str | None = None  # The parameter that takes the `Context`.
         self._defaults: dict[str, Callable[[], Any]] = {}
         self._takes_others = False
+        self._fixed: Json = getattr(function, "keywords", {})  # Bound by `partial`: not the caller's to see or change.
         try:
             hints = get_type_hints(inner if inspect.isroutine(inner) else type(inner).__call__, include_extras=True)
             self._returns = hints.get("return", Any)
@@ -45,14 +46,14 @@ class Signature:
                 self._takes_others = True
             elif Context in _arms(hint) or (name == "ctx" and name not in hints):
                 self.context = name
-            elif name in getattr(function, "keywords", ()):
-                continue  # Bound by `partial`, so not the caller's to see or to change.
+            elif name in self._fixed:
+                continue
             elif is_pydantic(default) and hasattr(default, "is_required"):  # `days: int = Field(1, ge=1)`
                 if not default.is_required():
                     self._defaults[name] = partial(default.get_default, call_default_factory=True)
                 fields.append(Field(name, Annotated[hint, default], REQUIRED if default.is_required() else OPTIONAL))
             else:
-                fields.append(Field(name, hint | None if default is None else hint, default, notes.get(name)))
+                fields.append(Field(name, hint, default, notes.get(name)))
         return fields
 
     def output_schema(self) -> Json | None:
@@ -73,8 +74,8 @@ class Signature:
             bound: Json = self._load(arguments) if self._load else arguments
         except (ValueError, RecursionError) as error:
             raise invalid_arguments(name, [str(error)]) from None
-        if self._defaults:
-            bound = {name: make() for name, make in self._defaults.items()} | bound
+        if self._defaults or self._fixed:
+            bound = {name: make() for name, make in self._defaults.items()} | bound | self._fixed
         return bound | {self.context: ctx} if self.context else bound
 
 

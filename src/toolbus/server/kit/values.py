@@ -100,7 +100,8 @@ def _simpler(value: Any) -> Any:
         return value._asdict()
     if hasattr(value, "tolist"):  # Arrays and their numbers.
         return value.tolist()
-    for kind, convert in ((int, int), (Mapping, dict), (Collection, list)):
-        if isinstance(value, kind):
-            return convert(value)
+    if isinstance(value, Collection):
+        return dict(value) if isinstance(value, Mapping) else list(value)
+    if isinstance(value, int):
+        return int(value)
     raise TypeError(f"A {type(value).__name__} cannot be sent as JSON.")

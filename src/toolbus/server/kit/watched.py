@@ -94,7 +94,8 @@ def _parse(path: Path) -> Any:
     if path.suffix.lower() not in (".yaml", ".yml"):
         return json.loads(path.read_bytes())
     try:
-        from ruamel.yaml import YAML, YAMLError
+        from ruamel.yaml import YAML
+        from ruamel.yaml.error import YAMLError
     except ImportError:
         raise UsageError("YAML needs the ruamel.yaml package. Install it, or write the file as JSON") from None
     try:

@@ -35,7 +35,8 @@ def _settings(options: Json) -> HttpSettings:
     except ValueError as error:
         raise UsageError(f"Cannot serve with these options: {error}.") from None
     lists = {name: (value,) for name, value in options.items() if name.startswith("allowed_") and type(value) is str}
-    return HttpSettings(**{"close_idle_streams": "idle" in options} | options | times | lists | {"port": port})
+    given: Json = {"close_idle_streams": "idle" in options, **options, **times, **lists, "port": port}
+    return HttpSettings(**given)
 
 
 def _verifier(token: str | None, verify: Callable[[str], Any] | None) -> Verifier | None:
@@ -96,8 +97,9 @@ class Mounted(Web):
     """An ASGI app. Frameworks send a mounted app no lifespan events, so it also sets up on its first request."""
 
     def __init__(self, server: "Server", **options: Any) -> None:
-        guarded = options.get("token") is not None or options.get("verify")
-        super().__init__(server, **({"host": "0.0.0.0"} if guarded else {}) | options)
+        if options.get("token") is not None or options.get("verify"):
+            options.setdefault("host", "0.0.0.0")  # We may be reached by any name. Nothing is bound.
+        super().__init__(server, **options)
         self._held: AsyncExitStack | None = None
         self._starting = asyncio.Lock()
         self._requests = 0
