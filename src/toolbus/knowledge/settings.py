@@ -12,7 +12,7 @@ class KnowledgeSettings:
     exclude: tuple[str, ...] = ("node_modules", "__pycache__")
     """Patterns of files and folders to leave out, matched against the name and the path within the folder."""
     refresh: Duration = 2.0
-    """How old the last look at the folders may be before a search looks again."""
+    """How long a change may go unseen by a search. In small folders it is seen sooner."""
     max_file_size: Size = 64 * 2**20
     """A larger file is left out, and `list_sources` says so."""
     max_files: int = 200_000

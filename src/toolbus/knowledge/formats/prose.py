@@ -1,0 +1,75 @@
+"""Plain text and Markdown, and the cutting of any section into passages."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+MAX_PASSAGE = 1500
+MAX_TITLE = 300
+
+_BLOCK = re.compile(
+    r"""\A---[ \t]*\n(?s:.{0,4000}?)\n---[ \t]*$
+      | ^[ \t]*(?P<fence>`{3,}+(?![^\n]*`)|~{3,}+)(?s:.*?)(?:^[ \t]*(?P=fence)|\Z)
+      | ^[ ]{0,3}(?P<hashes>\#{1,6})[ \t\xa0\u3000]+(?P<heading>.+)
+      | ^(?P<underlined>\w.*)\n(?P<rule>={3,}|-{3,})[ \t]*$""",
+    re.VERBOSE | re.MULTILINE,
+)
+# Where a passage had best end: after a paragraph, a line, a sentence, a clause or a word.
+_ENDINGS = [re.compile(f"(?s:.*)(?:{end})") for end in (r"\n[ \t]*\n", r"\n", r"[.!?]\s|[。！？]", r"[\s，；、]")]
+
+
+class Unreadable(Exception):
+    """Why a file is left out, as a sentence for its owner."""
+
+
+class Section(NamedTuple):
+    title: str
+    text: str
+    line: int | None = None
+    """Where it starts, if the text is the file's own."""
+
+    def passages(self) -> Iterator["Section"]:
+        """Pieces that fit a model's context. Joined, they give the text back."""
+        start, line = 0, self.line
+        while start < len(self.text):
+            end = start + MAX_PASSAGE
+            if end < len(self.text):
+                found = (ending.match(self.text, start + MAX_PASSAGE // 3, end) for ending in _ENDINGS)
+                end = next((match.end() for match in found if match), end)
+            yield Section(self.title[:MAX_TITLE], self.text[start:end], line)
+            start, line = end, line and line + self.text.count("\n", start, end)
+
+
+def decode(data: bytes) -> str:
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        raise Unreadable("It is not UTF-8 or UTF-16. Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def plain_bytes(data: bytes) -> bytes:
+    """For formats that are parsed as bytes: one kind of line end, and neither UTF-16 nor a byte-order mark."""
+    return re.sub(rb"\r\n?", b"\n", data) if json.detect_encoding(data) == "utf-8" else decode(data).encode()
+
+
+def plain(data: bytes) -> list[Section]:
+    return [Section("", decode(data), 1)]
+
+
+def markdown(data: bytes) -> Iterator[Section]:
+    """A section for each heading, titled with the headings above it. One with no text of its own joins the next."""
+    text = decode(data)
+    trail: dict[int, str] = {}
+    start, body, line = 0, 0, 1
+    for block in _BLOCK.finditer(text):
+        if not (heading := block["heading"] or block["underlined"]):
+            continue  # Front matter or code, where a # starts a comment.
+        if text[body : block.start()].strip():
+            yield Section(" > ".join(trail.values()), text[start : block.start()], line)
+            start, line = block.start(), line + text.count("\n", start, block.start())
+        level = len(block["hashes"]) if block["hashes"] else 1 if "=" in block["rule"] else 2
+        trail = {above: title for above, title in trail.items() if above < level}
+        trail[level], body = heading[:MAX_TITLE].strip().removesuffix(f" {'#' * level}"), block.end()
+    yield Section(" > ".join(trail.values()), text[start:], line)

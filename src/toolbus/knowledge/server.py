@@ -1,0 +1,180 @@
+"""The knowledge server's tools and resources. They answer from the index, so no request ever names a file to open."""
+
+import asyncio
+import heapq
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from urllib.parse import quote
+
+from toolbus.knowledge.index import Found
+from toolbus.knowledge.library import Library
+from toolbus.knowledge.settings import KnowledgeSettings
+from toolbus.protocol.endpoint import Context, Handler, Request
+from toolbus.protocol.errors import ToolError, did_you_mean
+from toolbus.protocol.revisions import CALL, READ, RESOURCE, TOOLBUS_VERSION
+from toolbus.protocol.wire import Json
+from toolbus.server.kit import Server
+
+MAX_QUERY = 2000
+MAX_PASSAGES = 50
+MAX_WHOLE = 2000  # Passages in a file that is read as one resource.
+MAX_LISTED = 1000
+IDLE_REFRESH = 60
+# How long each request waits for indexing before it answers from what there is.
+_PATIENCE = {CALL: 15, READ: 15, RESOURCE.method: 2}
+
+
+@dataclass
+class Passage:
+    source: str
+    passage: int
+    title: str
+    line: int | None
+    uri: str
+    text: str
+
+
+@dataclass
+class Passages:
+    passages: list[Passage]
+    note: str
+
+
+@dataclass
+class Sources:
+    files: list[str]
+    total: int
+    left_out: dict[str, str]
+    note: str
+
+
+def create(settings: KnowledgeSettings, state: Path) -> Server:
+    """`state` is a private folder for the index. Raises `UsageError` if a path is not a folder."""
+    return _Knowledge(settings, state).server
+
+
+class _Knowledge:
+    def __init__(self, settings: KnowledgeSettings, state: Path) -> None:
+        self._library = library = Library(settings, state, self._announce)
+        self._listed: set[str] = set()
+        about = f"The user's own notes, documents, calendars and mail, in: {', '.join(library.folders.roots)}."
+        self.server = server = Server(
+            "knowledge", about, version=TOOLBUS_VERSION, lifespan=library.opened, middleware=[self._when_current]
+        )
+        server.while_running(self._follow)
+        for tool in (self.search, self.read, self.list_sources):
+            server.add_tool(tool, read_only=True, idempotent=True, open_world=False)
+        for name in library.folders.roots:
+            self._offer_folder(name)
+
+    def search(self, query: str, limit: int = 5, within: str = "") -> Passages:
+        """Search the user's notes, documents, calendar and mail, in English or Chinese. 搜索本地知识库。
+
+        Args:
+            query: Words that the passage would contain.
+            limit: How many passages to return, best first.
+            within: Only this folder or file, written as in a result's `source`.
+        """
+        if not 0 < len(query.strip()) <= MAX_QUERY:
+            raise ToolError(f"A query has 1 to {MAX_QUERY} characters.")
+        return self._answer(self._library.index.search(query, _bounded(limit), within))
+
+    def read(self, source: str, passage: int = 1, limit: int = 10) -> Passages:
+        """Read a note, document, calendar or mail from the knowledge base, from one of its passages on.
+
+        Args:
+            source: The file, as search gave it.
+            passage: The number of the first passage to return.
+            limit: How many passages to return.
+        """
+        if not self._has(source):
+            raise ToolError(f"There is no {source[:200]!r}.{did_you_mean(source, self._library.files)}")
+        found = self._library.index.passages(source, passage, _bounded(limit) + 1)
+        return self._answer(found[:limit], f"It goes on at passage {found[-1][1]}." if found[limit:] else "")
+
+    def list_sources(self, within: str = "") -> Sources:
+        """List the files of the knowledge base, and those that could not be indexed, with the reason.
+
+        Args:
+            within: Only this folder, written as in a result's `source`.
+        """
+        library, prefix = self._library, f"{within.strip('/')}/".lstrip("/")
+        library.check()
+        files = [source for source in library.files if source.startswith(prefix) and source not in library.problems]
+        left_out = islice((each for each in library.problems.items() if each[0].startswith(prefix)), MAX_LISTED)
+        more = f"Only the first {MAX_LISTED} are listed; narrow it with `within`." if len(files) > MAX_LISTED else ""
+        return Sources(heapq.nsmallest(MAX_LISTED, files), len(files), dict(left_out), self._note(more))
+
+    def _answer(self, found: list[Found], remark: str = "") -> Passages:
+        self._library.check()
+        passages = [
+            Passage(source, number, title, line, f"{_uri(source)}?passage={number}", text)
+            for source, number, (title, text, line) in found
+        ]
+        count = len(self._library.problems)
+        return Passages(passages, self._note(remark, f"{count} left out; list_sources says why." if count else ""))
+
+    def _note(self, *remarks: str) -> str:
+        waiting = self._library.waiting
+        progress = f"Still indexing, with {waiting:,} files to go: this may be incomplete." if waiting else ""
+        return " ".join(filter(None, (progress, *remarks)))
+
+    def _has(self, source: str) -> bool:
+        self._library.check()
+        if problem := self._library.problems.get(source):
+            raise ToolError(f"{source} is left out. {problem}")
+        return source in self._library.files
+
+    def _text(self, source: str, passage: int | None = None) -> str | None:
+        if not self._has(source):
+            return None
+        found = self._library.index.passages(source, passage or 1, MAX_WHOLE + 1 if passage is None else 1)
+        if not found and self._library.waiting:
+            raise ToolError(self._note("Try again shortly."))
+        if len(found) > MAX_WHOLE:
+            raise ToolError(f"{source} is too long to read at once. Add ?passage=1 to its URI, and count on.")
+        if passage is not None and not (found and found[0][1] == passage):
+            return None
+        return "".join(section.text for _, _, section in found)
+
+    def _offer_folder(self, name: str) -> None:
+        def text(path: str, passage: int | None = None) -> str | None:
+            return self._text(f"{name}/{path}", passage)
+
+        about = f"The text of a file in {name}, or of one passage of it."
+        self.server.add_resource(_uri(name) + "/{+path}{?passage}", text, name=name, description=about, any_path=True)
+
+    def _offer_file(self, source: str) -> None:
+        self.server.add_resource(_uri(source), lambda: self._text(source), name=source)
+
+    def _announce(self, changed: list[str]) -> None:
+        listed = set(heapq.nsmallest(MAX_LISTED, self._library.files.keys() - self._library.problems.keys()))
+        for source in self._listed - listed:
+            self.server.remove(_uri(source))
+        for source in sorted(listed - self._listed):
+            self._offer_file(source)
+        self._listed = listed
+        for source in changed:
+            self.server.updated(_uri(source))
+
+    async def _when_current(self, request: Request, ctx: Context, onward: Handler) -> Json:
+        if patience := _PATIENCE.get(request.method):
+            await self._library.catch_up(patience)
+        return await onward(request, ctx)
+
+    async def _follow(self) -> None:
+        """So that subscribers hear of changes while nobody searches."""
+        while True:
+            await self._library.catch_up(None)
+            await asyncio.sleep(IDLE_REFRESH)
+
+
+def _uri(source: str) -> str:
+    return f"knowledge://{quote(source)}"
+
+
+def _bounded(limit: int) -> int:
+    if not 1 <= limit <= MAX_PASSAGES:
+        raise ToolError(f"limit is from 1 to {MAX_PASSAGES}.")
+    return limit
