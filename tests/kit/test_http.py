@@ -149,3 +149,4 @@ def test_a_busy_log_is_sampled_and_says_how_much_it_left_out(caplog, monkeypatch
     assert log.wanted()
     log.write("a\x1b[2J\nb")
     assert TerminalFormat().format(caplog.records[-1]).endswith(r"a\x1b[2J\nb skipped=3")
+    assert caplog.messages[-1] == r"a\x1b[2J\nb {'skipped': 3}"

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, NewType, NotRequired, TypedDict
 from uuid import UUID
 
+import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -74,6 +75,11 @@ class Team:
     colour: Colour
 
 
+@pydantic.dataclasses.dataclass
+class Aliased:
+    name: str = Field(alias="theName")
+
+
 def echoing(hint):
     """A server whose tool keeps its argument in `received`, and returns it."""
 
@@ -115,6 +121,8 @@ ADA = {"fullName": "Ada L", "friends": []}
         (Cat | Dog, {"tricks": ["sit"]}, Dog(["sit"])),
         (list[Colour | None], ["blue", None], [Colour.BLUE, None]),
         (set[int], [1], {1}),
+        (list[int], [1, Decimal("1e30")], [1, 10**30]),
+        (Aliased, {"theName": "a"}, Aliased(theName="a")),
         (tuple[int, Colour], [1, "red"], (1, Colour.RED)),
         (tuple[int, ...], [1, 2], (1, 2)),
         (dict[int, Colour], {"1": "red"}, {1: Colour.RED}),

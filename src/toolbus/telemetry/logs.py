@@ -35,6 +35,10 @@ def trace_id(parent: object) -> str | None:
     return parent[3:35] if isinstance(parent, str) else None
 
 
+def _event_of(record: logging.LogRecord) -> str:
+    return getattr(record, "event", None) or record.getMessage()
+
+
 def _fields_of(record: logging.LogRecord) -> Json:
     trace = trace_id(traceparent.get())
     return ({"trace": trace} if trace else {}) | getattr(record, "fields", {})
@@ -47,14 +51,14 @@ def _printable(text: str) -> str:
 class JsonFormat(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        line = {"time": time, "level": record.levelname.lower(), "logger": record.name, "event": record.getMessage()}
+        line = {"time": time, "level": record.levelname.lower(), "logger": record.name, "event": _event_of(record)}
         failure = {"traceback": self.formatException(record.exc_info)} if record.exc_info else {}
         return json.dumps(line | _fields_of(record) | failure, default=str)
 
 
 class TerminalFormat(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        words = [self.formatTime(record, "%H:%M:%S"), f"{record.levelname.lower():7}", record.getMessage()]
+        words = [self.formatTime(record, "%H:%M:%S"), f"{record.levelname.lower():7}", _event_of(record)]
         words += (f"{name}={value}" for name, value in _fields_of(record).items())
         failure = self.formatException(record.exc_info).split("\n") if record.exc_info else []
         return "\n".join(map(_printable, [" ".join(words), *failure]))
@@ -125,4 +129,6 @@ class Sampled:
 
     def write(self, event: str, **values: Any) -> None:
         skipped, self._skipped = self._skipped, 0
-        self._log.info("%s", event, extra=fields(**values, skipped=skipped or None))
+        extra = fields(**values, skipped=skipped or None)
+        # The fields are in the message too, for a program whose own format knows nothing of ours.
+        self._log.info("%s %s", _printable(event), extra["fields"], extra=extra | {"event": event})

@@ -18,7 +18,7 @@ from typing import get_type_hints as hints_of
 from toolbus.protocol.errors import UsageError
 from toolbus.protocol.schema import Schema
 from toolbus.protocol.wire import Json, decode, encode
-from toolbus.server.kit.values import SCALARS, Load, is_pydantic, plain, string_format
+from toolbus.server.kit.values import SCALARS, UNCHANGED, Load, is_pydantic, plain, string_format
 
 REQUIRED: Any = inspect.Parameter.empty
 OPTIONAL: Any = object()  # May be left out, and has no default to show.
@@ -73,7 +73,7 @@ class Shapes:
     def _class(self, kind: type, args: tuple[Any, ...], hint: Any) -> Shape:
         if kind in SCALARS:
             return Shape(*SCALARS[kind])
-        if is_pydantic(kind) or hasattr(kind, "__pydantic_fields__"):
+        if is_pydantic(kind):
             return self._pydantic(hint)
         if issubclass(kind, Enum):
             return _choice(kind)
@@ -226,7 +226,10 @@ def _choice(options: Iterable[Any]) -> Shape:
 
 def _array(kind: type, item: Shape) -> Shape:
     schema, load = {"type": "array", "items": item.schema}, item.load
-    return Shape(schema, (lambda value: kind(map(load, value))) if load else None if kind is list else kind)
+    if load is None:
+        return Shape(schema, None if kind is list else kind)
+    ready = {UNCHANGED.get(load)}
+    return Shape(schema, lambda value: kind(value if ready.issuperset(map(type, value)) else map(load, value)))
 
 
 def _fields_of(kind: Any, output: bool) -> list[Field]:
@@ -254,7 +257,7 @@ def _default_of(field: dataclasses.Field[Any]) -> Any:
 def _load_fields(loads: dict[str, Load], value: Json) -> Json:
     loaded = dict(value)
     for name, load in loads.items():
-        if name in loaded:
+        if name in loaded and type(loaded[name]) is not UNCHANGED.get(load):
             try:
                 loaded[name] = load(loaded[name])
             except (ValueError, TypeError, ArithmeticError) as error:

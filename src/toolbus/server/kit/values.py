@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from functools import lru_cache
 from math import isfinite
 from pathlib import PurePath
 from typing import Any
@@ -37,6 +38,7 @@ def _decimal(number: Any) -> Decimal:
     return Decimal(str(number))
 
 
+UNCHANGED: dict[Load | None, type] = {_integer: int, _float: float}  # What each has no need to be called for.
 SCALARS: dict[Any, tuple[Json, Load | None]] = {
     str: ({"type": "string"}, None),
     bool: ({"type": "boolean"}, None),
@@ -59,35 +61,48 @@ def string_format(kind: type) -> str | None:
 def is_pydantic(thing: Any) -> bool:
     """Whether it is a class or an annotation that only pydantic can read."""
     home = type(thing).__module__.partition(".")[0]
-    return hasattr(thing, "__get_pydantic_core_schema__") or home in ("pydantic", "annotated_types")
+    marked = hasattr(thing, "__get_pydantic_core_schema__") or hasattr(thing, "__pydantic_fields__")
+    return marked or home in ("pydantic", "annotated_types")
 
 
 def plain(value: Any) -> Any:
     """The value as JSON's own types. Raises `TypeError` for what has no such form."""
-    kind = type(value)
-    if kind in _AS_THEY_ARE:
-        return value
+    kind: Any = type(value)
     if kind is dict:
-        return {
-            key if type(key) is str else str(plain(key)): item if type(item) in _AS_THEY_ARE else plain(item)
-            for key, item in value.items()
-        }
+        return _plain_object(value)
     if kind is list:
         return [item if type(item) in _AS_THEY_ARE else plain(item) for item in value]
+    if kind in _AS_THEY_ARE:
+        return value
     if isinstance(value, float):
         return float(value) if isfinite(value) else None
+    if (names := _dataclass_fields(kind)) is not None:
+        return _plain_object({name: getattr(value, name) for name in names})
     if kind is Decimal:
         return value if value.is_finite() else None
     return plain(_simpler(value))
 
 
+def _plain_object(value: dict[Any, Any]) -> Json:
+    """Rows are many, and mostly plain already: those are copied whole."""
+    for key, item in value.items():
+        if type(key) is not str or not (type(item) in _AS_THEY_ARE or (type(item) is float and isfinite(item))):
+            return {key if type(key) is str else str(plain(key)): plain(item) for key, item in value.items()}
+    return value.copy()
+
+
+@lru_cache(1024)
+def _dataclass_fields(kind: Any) -> list[str] | None:
+    """None for any other class. pydantic's dataclasses have aliases, which only it knows."""
+    ours = dataclasses.is_dataclass(kind) and not hasattr(kind, "__pydantic_fields__")
+    return [field.name for field in dataclasses.fields(kind)] if ours else None
+
+
 def _simpler(value: Any) -> Any:
     if isinstance(value, Enum):
         return value.value
-    if hasattr(value, "__get_pydantic_core_schema__") and "pydantic_core" in sys.modules:
+    if is_pydantic(type(value)) and "pydantic_core" in sys.modules:
         return sys.modules["pydantic_core"].to_jsonable_python(value, by_alias=True, fallback=str)
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, bytes | bytearray):
         return b64encode(value).decode()
     if isinstance(value, date | time):

@@ -52,7 +52,7 @@ class WatchedFile:
                     self._load()
                     log.info("reloaded", extra=fields(file=self._path))
                 except UsageError as error:
-                    log.warning("%s What was loaded before stays in force.", error)
+                    log.warning("What was loaded before stays in force. %s", error)
             before = now
 
     def _load(self) -> None:
@@ -60,7 +60,7 @@ class WatchedFile:
             self._apply(_checked(_parse(self._path)))
         except (OSError, ValueError, TypeError, UsageError) as error:
             reason = error.strerror if isinstance(error, OSError) else error
-            raise UsageError(f"{self._path}: {str(reason).rstrip('.')}.") from None
+            raise UsageError(f"{self._path}: {reason}") from None
 
     def _apply(self, settings: Json) -> None:
         registry, tools, disabled = self._registry, settings.get("tools", {}), settings.get("disabled", [])
