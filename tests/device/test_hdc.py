@@ -9,8 +9,9 @@ import pytest
 from device.standin.server import PICTURE
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
-from support import PATIENCE, free_port, until
+from support import PATIENCE, free_port, toolbus, until
 
+from toolbus import Bus
 from toolbus.device.doctor import check
 from toolbus.device.hdc import link
 from toolbus.device.server import create
@@ -282,3 +283,20 @@ async def test_the_doctor_names_each_cause_and_fix(hdc, tmp_path):
     async with await asyncio.start_server(greet, "127.0.0.1", 0) as other:
         found = await findings(hdc_port=other.sockets[0].getsockname()[1])
     assert "not an hdc server" in found["hdc bridge"]["cause"]
+
+
+async def test_on_a_bus_the_catalog_follows_the_devices_and_the_doctor_sees_them(hdc, tmp_path):
+    config = tmp_path / "toolbus.yaml"
+    config.write_text(f"servers:\n  phone: {{builtin: device, bridge: hdc, hdc_port: {hdc.port}, device_poll: 50ms}}")
+    async with Bus.from_config(config) as bus:
+
+        async def listed():
+            return [tool["id"] for tool in await bus.tools() if tool["id"] == "phone:get_device_info"]
+
+        assert not await listed()
+        phone = hdc.plug("A")
+        await until(listed)
+        assert (await bus.call("phone:get_device_info")).data["model"] == "EX-A"
+    phone.state = "Unauthorized"
+    done = toolbus("doctor", "-c", config)
+    assert done.returncode and "device A" in done.stdout and "Unlock the device" in done.stdout

@@ -104,7 +104,7 @@ def clean(value: Any, key: str = "") -> Any:
     if isinstance(value, str | bool):
         return value
     if isinstance(value, dict):
-        return {str(name): clean(each, str(name)) for name, each in value.items()}
+        return {name: each if type(each) is str else clean(each, str(name)) for name, each in value.items()}
     if isinstance(value, list | tuple):
         return [clean(each, key) for each in value]
     if isinstance(value, int):

@@ -15,6 +15,8 @@ Box = tuple[int, int, int, int]  # Left, top, right, bottom.
 
 _FLAGS = ("clickable", "longClickable", "scrollable", "checkable", "checked", "selected", "focused")
 _FIELDS = ("TextInput", "TextArea", "Search", "SearchField", "RichEditor", "textField")
+_NUMBER = re.compile(r"-?\d{1,10}")
+_quoted = json.JSONEncoder(ensure_ascii=False).encode
 _EVERYWHERE = (0, 0, 2**31, 2**31)
 _SHOWN = 10  # How many elements an error lists.
 
@@ -28,7 +30,7 @@ class Selector:
     contains: Annotated[str | None, "A part of those, in any case."] = None
     id: str | None = None
     type: str | None = None
-    index: Annotated[int | None, "Which of several matches, from 0."] = None
+    index: Annotated[int | None, "Which of several matches, from 0.", {"minimum": 0}] = None
 
     def __str__(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in asdict(self).items() if value is not None)
@@ -44,7 +46,7 @@ class Selector:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Element:
     ref: str
     type: str
@@ -81,7 +83,7 @@ class Element:
             "id=": self.id,
             "app=": self.window,
         }
-        quoted = (name + json.dumps(value, ensure_ascii=False) for name, value in named.items() if value)
+        quoted = (name + _quoted(value) for name, value in named.items() if value)
         place = [] if "hidden" in self.flags else ["({},{})".format(*self.center)]
         return " ".join([self.ref, *self.type.split(), *quoted, *place, *self.flags])
 
@@ -100,13 +102,13 @@ class Layout:
     def _add(self, node: Json, view: Box, depth: int) -> None:
         element = _element(node, view)
         self.elements.append(element)
-        if element.matters:
+        if matters := element.matters:
             self._lines.append((depth, element))
         # A list's rows are reported as visible even where it has scrolled them out of sight.
         if "scrollable" in element.flags or (view is _EVERYWHERE and "hidden" not in element.flags):
             view = element.box
         for child in node.get("children") or ():
-            self._add(child, view, depth + element.matters)
+            self._add(child, view, depth + matters)
 
     def __str__(self) -> str:
         return "\n".join(f"{' ' * depth}{element}" for depth, element in self._lines)
@@ -161,10 +163,9 @@ def _element(node: Json, view: Box) -> Element:
     given = node.get("attributes") or {}
 
     def read(name: str) -> str:
-        value = given.get(name)
-        return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+        return value if type(value := given.get(name, "")) is str else "" if value is None else json.dumps(value)
 
-    left, top, right, bottom = [*map(int, re.findall(r"-?\d{1,10}", read("bounds"))), 0, 0, 0, 0][:4]
+    left, top, right, bottom = [*map(int, _NUMBER.findall(read("bounds"))), 0, 0, 0, 0][:4]
     box = max(left, view[0]), max(top, view[1]), min(right, view[2]), min(bottom, view[3])
     kind, id = read("type"), read("id") or read("key")
     states = {name: read(name) == "true" for name in _FLAGS} | {

@@ -28,11 +28,13 @@ class Lifecycle:
         async with self._turn:
             spent = await self._note(event, details)
             wanted = not self._destroyed and (self._foreground or bool(self._grants))
-            if wanted != self.serving:
-                await self._serve(wanted)
-                self.serving = wanted
-            for kind in spent:  # The system kills an app that keeps a grant past its end.
-                await self._ask("release_grant", kind)
+            try:
+                if wanted != self.serving:
+                    await self._serve(wanted)
+                    self.serving = wanted
+            finally:
+                for kind in spent:  # The system kills an app that keeps a grant past its end.
+                    await self._ask("release_grant", kind)
             return {"serving": self.serving}
 
     async def _note(self, event: str, details: Json) -> list[str]:

@@ -57,6 +57,7 @@ class DeviceServer(Server):
         super().__init__("device", version=TOOLBUS_VERSION, timeout=MAX_WAIT + 5 * settings.device_timeout)
         self._settings, self._bridge = settings, bridge
         self._fleet = Fleet(bridge, self._follow_devices)
+        self._possible: list[str] = []  # Our tools that may be used, and that some device can do.
         self._declared: list[tuple[str, Json]] = []  # The system's own tools, each with its device.
         self._registered: list[str] = []  # Those of them that are listed.
         self._ending: asyncio.Task[None] | None = None
@@ -116,20 +117,18 @@ class DeviceServer(Server):
             await self._fleet.refresh()
 
     async def _register(self, url: str) -> None:
+        tools = ["list_devices", *self._possible, *self._registered]
         try:
-            await self._bridge.call("register", name=self.name, url=url, tools=[*self._possible(), *self._registered])
+            await self._bridge.call("register", name=self.name, url=url, tools=tools)
         except DeviceError as error:
             log.warning("The system did not register this server. %s", error)
 
-    def _possible(self) -> list[str]:
-        """The tools of ours that may be used, and that some device can do."""
-        able = [device.operations for device in self._fleet.usable]
-        offered = (name for name, offer in OFFERS.items() if any(offer.needs <= operations for operations in able))
-        return ["list_devices", *(name for name in offered if name in self)]
-
     def _follow_devices(self) -> None:
-        self.enable(*(possible := self._possible()))
-        self.disable(*(name for name in OFFERS if name in self and name not in possible))
+        able = [device.operations for device in self._fleet.usable]
+        offered = [name for name in OFFERS if name in self]
+        self._possible = [name for name in offered if any(OFFERS[name].needs <= operations for operations in able)]
+        self.enable(*self._possible)
+        self.disable(*(name for name in offered if name not in self._possible))
         declared = [(device.id, tool) for device in self._fleet.usable for tool in device.tools]
         if declared != self._declared:
             self._declared = declared
@@ -159,12 +158,12 @@ class DeviceServer(Server):
             return await onward(request, ctx)
         if not self._lifecycle.serving and self.url is None:  # There is no port to close.
             raise Refused("suspended", "the application is in the background, or has ended")
-        if isinstance(name := request.params.get("name"), str) and name in OFFERS and name not in self._possible():
+        if isinstance(name := request.params.get("name"), str) and name in OFFERS and name not in self._possible:
             if name not in self:
                 raise DeviceError(
                     f"{name} changes the device.", "That needs --allow-control, or `allow_control: true`."
                 )
             await self._fleet.refresh()
-            if name not in self._possible():
+            if name not in self._possible:
                 raise DeviceError("No connected device can do that.") if self._fleet.usable else self._fleet.why_none()
         return await onward(request, ctx)
