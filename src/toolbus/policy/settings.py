@@ -1,8 +1,103 @@
 """The keys of the configuration that say who may do what."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any
+
+from toolbus.protocol.units import Duration
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Calls that need approval, with an exception."""
+
+    tool: str
+    """An id pattern, or `tag:NAME`."""
+    unless: dict[str, Any] | None = None
+    """A JSON Schema. A call whose arguments fit it needs no approval."""
+
+
+@dataclass(frozen=True)
+class Role:
+    allow: tuple[str, ...] = ()
+    """What it may use: id patterns such as `git:*`, or `tag:NAME`. It gets nothing else."""
+    deny: tuple[str, ...] = ()
+    """What its holders may not use, whatever any of their roles allows."""
+    read_only: bool = False
+    """Whether `allow` covers only the tools that are known to change nothing."""
+    when: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For a pattern, a JSON Schema that the arguments must fit."""
+    approve: tuple[str | Rule, ...] = ()
+    """The calls that need approval when its holders make them."""
+    approver: bool = False
+    """Whether its holders may see and decide other callers' approvals."""
+    rate: str | None = None
+    """For each holder, such as `60/minute` or `5/second; 500/hour`."""
+    quota: str | None = None
+    """Tool calls for each holder, such as `1000/day` or `20000/month`."""
+    rates: dict[str, str] = field(default_factory=dict)
+    """For a pattern, each holder's rate or quota."""
+    shared_rate: str | None = None
+    """A rate or quota for all its holders together."""
+    register: tuple[str, ...] = ()
+    """Patterns of the server names that its holders may register."""
+    peer: bool = False
+    """Whether its holders are buses that call on behalf of their own callers."""
+    publish: tuple[str, ...] = ()
+    """Patterns of the names that its holders may publish in the market."""
+    budget: Decimal | None = None
+    """What each holder may spend on priced calls in a calendar month."""
+
+
+@dataclass(frozen=True)
+class ApprovalSettings:
+    wait: Duration = 45
+    """How long a call waits before its caller is told to try again. Many clients give up after a minute."""
+    expires: Duration = 3600
+    """How long a request stays open, and then how long a yes stays good."""
+    webhook: str | None = None
+    """An address that gets a POST for each new request, without its arguments."""
+
+
+@dataclass(frozen=True)
+class AuditSettings:
+    keep: Duration = 90 * 86400
+    """How long a row is kept."""
+    max_rows: int = 10_000_000
+    """Past this many rows, the oldest go."""
+    values: bool = False
+    """Whether to record arguments' values in place of their keyed hashes."""
+
+
+@dataclass(frozen=True)
+class OidcSettings:
+    issuer: str
+    """The `iss` of its tokens. Its keys are found through its metadata."""
+    audience: str
+    """The `aud` that a token must have: usually the address of this bus's `/mcp`."""
+    jwks_url: str | None = None
+    """Where its keys are, if it publishes no metadata."""
+    resource: str | None = None
+    """The address that clients know `/mcp` by, if `audience` is not that."""
+    scopes: tuple[str, ...] = ()
+    """What clients should ask the issuer for."""
+    name_claim: str = "sub"
+    """The claim that names the caller. Choose one that users cannot edit."""
+    roles_claim: str = "roles"
+    """The claim that holds groups, roles or scopes. Dots lead into nested objects."""
+    roles: dict[str, str | tuple[str, ...]] = field(default_factory=dict)
+    """For each value of that claim, our roles. Left out, a value gives the role of the same name."""
 
 
 @dataclass(frozen=True)
 class PolicySettings:
-    pass
+    roles: dict[str, Role] = field(default_factory=dict)
+    """What the holders of tokens may do."""
+    approve: tuple[str | Rule, ...] = ()
+    """The calls that wait for a person's approval, whoever makes them."""
+    rates: dict[str, str] = field(default_factory=dict)
+    """For a pattern, a rate or quota for all callers together."""
+    approval: ApprovalSettings = field(default_factory=ApprovalSettings)
+    audit: AuditSettings = field(default_factory=AuditSettings)
+    oidc: OidcSettings | None = None
+    """An issuer whose JWTs are accepted as bearer tokens."""

@@ -1,0 +1,173 @@
+"""The commands for approvals and the audit."""
+
+import asyncio
+import csv
+import re
+import sys
+import unicodedata
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from json import dumps
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+from toolbus.cli.reaching import HERE, Json, Operate, Where, operate, reach
+from toolbus.cli.showing import inert, note, say, show_json, table
+from toolbus.protocol.errors import UsageError
+from toolbus.protocol.units import seconds
+from toolbus.protocol.wire import encode
+from toolbus.server.running import run
+
+Id = Annotated[str, Parameter(help="As `toolbus approvals` shows it.")]
+Reason = Annotated[str | None, Parameter(help="Kept with the decision.")]
+Rows = list[dict[str, Any]]
+_PAGE, _SHOWN = 5000, 100
+_COLUMNS = (
+    *("id", "time", "caller", "via", "method", "tool", "outcome", "ms"),
+    *("trace", "arguments", "answered_by", "approved_by", "replayed"),
+)
+# A spreadsheet runs a cell that starts like this. Where `;` separates cells, one starts after each.
+_FORMULA = re.compile(r"(?:^|(?<=[;\t\n]))(?=[\s\"]*[=+\-@＝＋－＠])")
+
+
+def approvals(
+    *,
+    all: Annotated[bool, Parameter(help="Include those that were decided or have expired.")] = False,
+    json: Json = False,
+    where: Where = HERE,
+) -> None:
+    found = operate(where, "approvals", all=all)
+    if json:
+        return show_json(found)
+    if not found:
+        note("No call waits for approval.")
+    for each in found:
+        caller, by = " via ".join([each["caller"], *each["via"]]), each["decided_by"]
+        state = f"expires {each['expires']}" if each["state"] == "pending" else each["state"]
+        say(_exactly(f"{each['id']}  {caller}  {each['tool']}  {state}{f' ({by})' if by else ''}"))
+        for name, value in (each["arguments"] or {}).items():
+            say(_exactly(f"    {encode(name).decode()}: {encode(value).decode()}"))
+
+
+def _exactly(text: str) -> str:
+    """An approver must see every character, the invisible ones too."""
+    return "".join(dumps(each)[1:-1] if not each.isprintable() or _is_filler(each) else each for each in text)
+
+
+def _is_filler(character: str) -> bool:
+    return not character.isascii() and bool(re.search("VARIATION SELECTOR|FILLER", unicodedata.name(character, "")))
+
+
+def approve(id: Id, /, *, reason: Reason = None, json: Json = False, where: Where = HERE) -> None:
+    decided = operate(where, "approve", id=id, reason=reason)
+    show_json(decided) if json else say(f"Approved: {decided['caller']} may make this call of {decided['tool']} once.")
+
+
+def deny(id: Id, /, *, reason: Reason = None, json: Json = False, where: Where = HERE) -> None:
+    decided = operate(where, "deny", id=id, reason=reason)
+    show_json(decided) if json else say(f"Denied: {decided['caller']}'s call of {decided['tool']}.")
+
+
+def audit(
+    *,
+    caller: Annotated[str | None, Parameter(help="Only this caller's calls.")] = None,
+    tool: Annotated[str | None, Parameter(help="An id, or a pattern such as 'git:*'.")] = None,
+    outcome: Annotated[str | None, Parameter(help="Such as ok, error, denied, limited or unknown.")] = None,
+    trace: Annotated[str | None, Parameter(help="A trace id.")] = None,
+    since: Annotated[str | None, Parameter(help="A time such as 2027-01-31T09:00, or an age such as 2h.")] = None,
+    until: Annotated[str | None, Parameter(help="The same.")] = None,
+    limit: Annotated[
+        int | None, Parameter(name=["-n", "--limit"], help="Only the latest N. Default: 100 in a table, else all.")
+    ] = None,
+    follow: Annotated[bool, Parameter(name=["-f", "--follow"], help="Go on showing calls as they end.")] = False,
+    format: Annotated[Literal["table", "json", "jsonl", "csv"], Parameter(help="How to print them.")] = "table",
+    json: Json = False,
+    where: Where = HERE,
+) -> None:
+    if json or format == "json":
+        format = "jsonl" if follow else "json"
+    if limit is None and (follow or format == "table"):
+        limit = _SHOWN
+    if limit is not None and limit < 0:
+        raise UsageError("--limit cannot be negative.")
+    asked = {"caller": caller, "tool": tool, "outcome": outcome, "trace": trace}
+    asked |= {"since": _moment(since), "until": _moment(until)}
+
+    async def main() -> None:
+        async with reach(where) as operations:
+            printer = _Printer(format)
+            async for rows in _pages(operations, asked, limit, follow):
+                printer.add(rows)
+            printer.end()
+
+    run(main())
+
+
+def _moment(text: str | None) -> str | None:
+    if text is None:
+        return None
+    with suppress(ValueError, OverflowError):
+        return datetime.fromisoformat(text).astimezone().isoformat()
+    with suppress(ValueError, OverflowError):
+        return (datetime.now(UTC) - timedelta(seconds=seconds(text))).isoformat()
+    raise UsageError(f"{text!r} is neither a time such as 2027-01-31T09:00 nor an age such as 2h or 7d.")
+
+
+async def _pages(operations: Operate, asked: dict[str, Any], limit: int | None, follow: bool) -> AsyncIterator[Rows]:
+    """Oldest first. Without a limit, only one page is in memory at a time."""
+    end, after = (await operations("audit_end"))["id"], 0
+    if limit is not None:
+        latest: Rows = []
+        while len(latest) < limit:
+            before = latest[-1]["id"] if latest else None
+            latest += (page := await operations("audit", **asked, before=before, limit=min(limit - len(latest), _PAGE)))
+            if len(page) < _PAGE:
+                break
+        yield [row for row in reversed(latest) if row["id"] <= end or not follow]
+        after = end
+    while follow or after < end:
+        if page := await operations("audit", **asked, after=after, limit=_PAGE):
+            after = page[-1]["id"]
+            yield page
+        if len(page) < _PAGE:
+            if not follow:
+                return
+            await asyncio.sleep(0.5)
+
+
+class _Printer:
+    def __init__(self, format: str) -> None:
+        self._format, self._count = format, 0
+        if format == "csv":
+            sys.stdout.reconfigure(encoding="utf-8", newline="")  # type: ignore[union-attr]
+            csv.writer(sys.stdout).writerow(_COLUMNS)
+
+    def add(self, rows: Rows) -> None:
+        if not rows:
+            return
+        if self._format == "table":
+            columns = ("time", "caller", "tool", "outcome", "ms", "trace")
+            heads = [] if self._count else [*map(str.upper, columns)]
+            table(heads, [[row[name] for name in columns] for row in rows])
+        elif self._format == "csv":
+            csv.writer(sys.stdout).writerows([_cell(row[name]) for name in _COLUMNS] for row in rows)
+            sys.stdout.flush()
+        else:
+            for count, row in enumerate(rows, self._count):
+                if self._format == "json":
+                    sys.stdout.buffer.write(b"," if count else b"[")
+                show_json(row)
+        self._count += len(rows)
+
+    def end(self) -> None:
+        if self._format == "json":
+            say("]" if self._count else "[]")
+        elif self._format == "table" and not self._count:
+            note("No calls match.")
+
+
+def _cell(value: object) -> str:
+    text = "" if value is None else value if isinstance(value, str) else encode(value).decode()
+    return _FORMULA.sub("'", inert(text))

@@ -1,0 +1,127 @@
+"""The `approve` stage: a call that matches a rule is held until a person has said yes to exactly that call."""
+
+import asyncio
+import html
+import logging
+import time
+from collections.abc import Awaitable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import sqlalchemy as sa
+
+from toolbus.policy.approvals import Approvals, shown
+from toolbus.policy.patterns import Patterns, condition
+from toolbus.policy.recording import note_approver
+from toolbus.policy.settings import PolicySettings, Rule
+from toolbus.protocol.endpoint import Context, Handler, Request
+from toolbus.protocol.errors import ToolError, UsageError
+from toolbus.protocol.revisions import CALL
+from toolbus.protocol.schema import Schema
+from toolbus.protocol.wire import Json
+from toolbus.telemetry.logs import fields
+
+log = logging.getLogger("toolbus.policy")
+_BEAT = 5  # Seconds between notices of progress.
+
+
+class Waiting(ToolError):
+    """The call has not run. Made again, it joins the same request."""
+
+    def __init__(self, tool: str, approval: str) -> None:
+        super().__init__(
+            f"{tool} has not run: it is waiting for a person's approval. Ask an approver to run "
+            f"`toolbus approve {approval}`, then make the same call again, with the same arguments.",
+            outcome="waiting",
+        )
+        self.meta = {"toolbus/approval": approval}
+
+
+def _compiled(rules: Sequence[str | Rule], aliases: Mapping[str, str], at: str) -> list[tuple[Patterns, Schema | None]]:
+    plain = [rule for rule in rules if isinstance(rule, str)]
+    return [(Patterns(plain, aliases, at), None)] * bool(plain) + [
+        (Patterns([rule.tool], aliases, at), None if rule.unless is None else condition(rule.unless, f"{at}.unless"))
+        for rule in rules
+        if isinstance(rule, Rule)
+    ]
+
+
+class Holding:
+    def __init__(self, settings: PolicySettings, aliases: Mapping[str, str], approvals: Approvals) -> None:
+        self._settings, self._approvals = settings.approval, approvals
+        if not (self._settings.webhook or "http://").startswith(("http://", "https://")):
+            raise UsageError("approval.webhook must start with http:// or https://.")
+        whose = {name: (role.approve, f"roles.{name}.approve") for name, role in settings.roles.items()}
+        self.rules = [
+            (role, patterns, unless)
+            for role, (rules, at) in [(None, (settings.approve, "approve")), *whose.items()]
+            for patterns, unless in _compiled(rules, aliases, at)
+        ]
+        self._announcing: set[asyncio.Task[None]] = set()
+
+    def __call__(self, request: Request, ctx: Context, onward: Handler) -> Awaitable[Json]:
+        if request.method == CALL:
+            for role, patterns, unless in self.rules:
+                if (role is None or role in ctx.caller.roles) and request.target in patterns:
+                    arguments = request.params.get("arguments") or {}
+                    if not _is_excepted(unless, arguments):
+                        return self._held(request, arguments, ctx, onward)
+        return onward(request, ctx)
+
+    async def _held(self, request: Request, arguments: Json, ctx: Context, onward: Handler) -> Json:
+        tool = request.target.id
+        row, is_new = await self._approvals.join(ctx, tool, arguments)
+        if is_new:
+            log.info("a call waits for approval", extra=fields(approval=row.id, caller=row.caller, tool=tool))
+            if self._settings.webhook:
+                self._announcing.add(task := asyncio.create_task(_announce(self._settings.webhook, row)))
+                task.add_done_callback(self._announcing.discard)
+        if row.state == "pending":
+            await self._wait(row, ctx)
+        row, may_run = await self._approvals.take(row.id)
+        if not may_run:
+            raise _refusal(row)
+        note_approver(row.decided_by)
+        return await onward(request, ctx)
+
+    async def _wait(self, row: sa.Row[Any], ctx: Context) -> None:
+        patience = min(self._settings.wait, row.expires - time.time())
+        until, beats = min(time.monotonic() + patience, ctx.deadline or float("inf")), 0
+        while (left := until - time.monotonic()) > 0:
+            beats += 1  # Progress must rise, and the tool's own comes after this, so it stays near zero.
+            ctx.progress({"progress": beats / 1e6, "message": f"Waiting for approval: toolbus approve {row.id}"})
+            if await self._approvals.wait(row.id, min(left, _BEAT)):
+                return
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._announcing)
+
+
+def _is_excepted(unless: Schema | None, arguments: Json) -> bool:
+    with suppress(ValueError):
+        return unless is not None and unless.accepts(arguments)
+    return False
+
+
+def _refusal(row: sa.Row[Any]) -> ToolError:
+    if row.state == "pending":
+        return Waiting(row.tool, row.id)
+    why = {
+        "denied": f"it was denied{f' by {row.decided_by}' if row.decided_by else ''}. {row.reason or ''}",
+        "expired": "its request for approval expired. Make the call again to ask anew.",
+        "used": "its approval was spent on an identical call of yours, which was sent. Another needs a new approval.",
+    }
+    return ToolError(f"This call of {row.tool} has not run: {why[row.state]}".rstrip(), outcome="denied")
+
+
+async def _announce(webhook: str, row: sa.Row[Any]) -> None:
+    import aiohttp
+
+    # Chat services show `text`, and would take <...> in it for a link or a mention.
+    text = html.escape(f"{row.caller} wants to call {row.tool}. Approval {row.id} waits.", quote=False)
+    body = {name: value for name, value in shown(row).items() if name != "arguments"} | {"text": text}
+    try:
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(10), trust_env=True) as session:
+            await session.post(webhook, json=body, allow_redirects=False, raise_for_status=True)
+    except (aiohttp.ClientError, TimeoutError) as error:  # Its address is often a secret, so it is not logged.
+        log.warning("the approval webhook failed: %s", getattr(error, "status", type(error).__name__))

@@ -1,0 +1,131 @@
+"""The `record` and `intend` stages: a call is in the journal before its reply leaves, and a write before it is sent."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Awaitable
+from contextvars import ContextVar
+from itertools import count, islice
+from random import Random
+from time import perf_counter_ns, time_ns
+from typing import Any
+
+from toolbus.policy.grants import Hidden
+from toolbus.policy.journal import Journal
+from toolbus.protocol.endpoint import Context, Handler, Request
+from toolbus.protocol.errors import McpError, OutcomeUnknown, ToolError, Unavailable
+from toolbus.protocol.listeners import URIS
+from toolbus.protocol.revisions import LISTEN, READ
+from toolbus.protocol.wire import Json, encode
+from toolbus.telemetry.private import LONGEST_NAME, MOST_NAMES, Fingerprints
+
+log = logging.getLogger("toolbus.policy")
+
+# A line is a JSON array of these. One with no outcome is an intent, which a later line of the same number ends.
+FIELDS = (
+    *("number", "outcome", "tool", "sent_to", "micros", "replayed", "approved_by"),
+    *("at", "caller", "via", "method", "trace", "arguments"),
+)
+_OUTCOME, _TOOL, _SENT_TO, _MICROS, _REPLAYED, _APPROVED_BY = range(1, 7)
+LONGEST_VALUE = 2000
+_TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
+_random_bytes = Random().randbytes
+# The row of the call in hand. It follows the call into a fallback, and into a task that outlives its caller.
+_row: ContextVar[list[Any]] = ContextVar("audit_row")
+
+
+def note_approver(name: str) -> None:
+    _row.get()[_APPROVED_BY] = name
+
+
+class Recorder:
+    def __init__(self, journal: Journal, key: bytes) -> None:
+        self._journal, self._hash, self._numbers = journal, Fingerprints(key).of, count()
+        self.keeps_values = False
+        self.problem: str | None = None  # Why the journal cannot be written just now.
+
+    async def record(self, request: Request, ctx: Context, onward: Handler) -> Json:
+        if self.problem:
+            self._recover()
+        at, began, caller, trace = time_ns() // 1000, perf_counter_ns(), ctx.caller, ctx.trace
+        if type(trace) is not str or not _TRACEPARENT.fullmatch(trace):
+            # An id that starts with the time goes at the end of the store's index, which is far cheaper.
+            noise = _random_bytes(20).hex()
+            trace = ctx.trace = f"00-{(at >> 22).to_bytes(4).hex()}{noise[:24]}-{noise[24:]}-01"
+        row: list[Any] = [
+            next(self._numbers), None, None, None, None, None, None,
+            at, caller.name, caller.via or None, request.method, trace[3:35], self._described(request),
+        ]  # fmt: skip
+        outer, outcome = _row.set(row), "failed"
+        try:
+            result = await onward(request, ctx)
+            outcome = "error" if result.get("isError") else "ok"
+            if row[_SENT_TO] is None:  # What we saw happen counts, not what a server writes in `_meta`.
+                row[_REPLAYED] = 1
+            return result
+        except (McpError, ToolError) as error:
+            outcome = "denied" if type(error) is Hidden else error.outcome
+            raise
+        except asyncio.CancelledError:
+            outcome = "cancelled"
+            raise
+        finally:
+            _row.reset(outer)
+            if row[_OUTCOME] is None:
+                row[_OUTCOME], row[_MICROS] = outcome, (perf_counter_ns() - began) // 1000
+                row[_TOOL] = request.target.id[:1000] if request.target else _asked_for(request)
+                try:
+                    self._journal.append(encode(row) + b"\n")
+                except OSError as error:
+                    refusal = self._failed(error, sent=row[_SENT_TO] is not None)
+                    if outcome != "cancelled":
+                        raise refusal from None
+
+    def intend(self, request: Request, ctx: Context, onward: Handler) -> Awaitable[Json]:
+        row, entry = _row.get(), request.target
+        row[_SENT_TO] = entry.id
+        if not entry.read_only or request.method == LISTEN:
+            if request.method == LISTEN:  # A subscription may last for ever, so its start is what is recorded.
+                row[_OUTCOME] = "ok"
+            row[_TOOL] = entry.id
+            try:
+                self._journal.append(encode(row) + b"\n")
+            except OSError as error:
+                row[_SENT_TO] = None
+                raise self._failed(error, sent=False) from None
+        return onward(request, ctx)
+
+    def _described(self, request: Request) -> Json:
+        """Each argument's name, with `hash:size` in place of its value."""
+        arguments = {"uri": request.params.get("uri")} if request.method == READ else request.params.get("arguments")
+        described: Json = {}
+        if isinstance(arguments, dict):
+            for name in arguments if len(arguments) <= MOST_NAMES else islice(arguments, MOST_NAMES):
+                value = arguments[name]
+                data = value.encode("utf-8", "surrogatepass") if type(value) is str else encode(value)
+                shown = self.keeps_values and len(data) <= LONGEST_VALUE
+                described[name[:LONGEST_NAME]] = value if shown else f"{self._hash(data)}:{len(data)}"
+        return described
+
+    def _failed(self, error: OSError, sent: bool) -> McpError:
+        if not self.problem:
+            log.error("calls are refused, as the audit cannot be written to %s: %s", self._journal.folder, error)
+        self.problem = f"the audit cannot be written: {error.strerror or error}"
+        if sent:
+            return OutcomeUnknown(f"The call was sent, but its result is withheld, as {self.problem}.")
+        return Unavailable(f"Calls are refused, as {self.problem}.")
+
+    def _recover(self) -> None:
+        try:
+            if not self._journal.is_ready:
+                self._journal.start_segment()
+        except OSError as error:
+            raise self._failed(error, sent=False) from None
+        self.problem = None
+
+
+def _asked_for(request: Request) -> str:
+    """The name in a request that named nothing we have. It may be malformed in any way."""
+    params = ref if isinstance(ref := request.params.get("ref"), dict) else request.params
+    name = params["notifications"][URIS][0] if request.method == LISTEN else params.get("name") or params.get("uri")
+    return name[:200] if isinstance(name, str) else ""

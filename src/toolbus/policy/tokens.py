@@ -1,0 +1,108 @@
+"""Named bearer tokens. The store has only their digests, and each process checks them from memory."""
+
+import asyncio
+import re
+import secrets
+import time
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import Any
+
+import sqlalchemy as sa
+
+from toolbus.policy.times import moment
+from toolbus.protocol.endpoint import Caller
+from toolbus.protocol.errors import Unavailable, UsageError, did_you_mean
+from toolbus.protocol.wire import Json
+from toolbus.store.database import Store
+from toolbus.store.policy_tables import marks, tokens
+
+PREFIX = "toolbus_"
+# What was read from the store is read again in the background after the first age, and not trusted after the second.
+_AGING, _STALE = 0.4, 0.9
+_STORE_PATIENCE = 5
+_NAME = re.compile(r"\w[\w.@+-]{0,99}")  # No colon: callers from an issuer or a peer have one.
+_MARK = marks.c.name == "tokens"
+
+
+def digest(token: str) -> bytes:
+    return sha256(token.encode()).digest()
+
+
+class Tokens:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._holders: dict[bytes, tuple[Caller, float]] = {}
+        self._mark: str | None = None
+        self._read_at = float("-inf")
+        self._reading: asyncio.Task[None] | None = None
+
+    async def holder(self, digest: bytes) -> Caller | None:
+        """Raises `McpError` if the store cannot say that the token is still good."""
+        now = time.monotonic()
+        if digest not in self._holders:  # Another process may have just made it.
+            await self._read_since(now)
+        elif now - self._read_at > _STALE:
+            await self._read_since(now - _STALE)
+        elif now - self._read_at > _AGING:
+            self._start_reading()
+        caller, expires = self._holders.get(digest, (None, 0))
+        return caller if time.time() < expires else None
+
+    async def _read_since(self, moment: float) -> None:
+        try:
+            while self._read_at < moment:
+                await asyncio.wait_for(asyncio.shield(self._start_reading()), _STORE_PATIENCE)
+        except TimeoutError:
+            raise Unavailable("The store does not answer.") from None
+
+    def _start_reading(self) -> asyncio.Task[None]:
+        if self._reading is None or self._reading.done():
+            self._reading = asyncio.create_task(self._read())
+            self._reading.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return self._reading
+
+    async def _read(self) -> None:
+        began = time.monotonic()
+        [(mark,)] = await self._store.rows(sa.select(marks.c.value).where(_MARK))
+        if mark != self._mark:
+            self._holders = {
+                row.digest: (Caller(row.name, tuple(row.roles)), row.expires or float("inf"))
+                for row in await self._store.rows(sa.select(tokens))
+            }
+        self._mark, self._read_at = mark, began
+
+    async def create(self, name: str, roles: Sequence[str], lifetime: float | None = None) -> str:
+        if not _NAME.fullmatch(name):
+            raise UsageError(f"{name[:100]!r} cannot name a token. Use up to 100 letters, digits and . @ + - _")
+        if name.casefold() in ("owner", "client"):
+            raise UsageError(f"The name {name!r} belongs to a built-in caller. Choose another.")
+        token, now = PREFIX + secrets.token_urlsafe(32), time.time()
+        expires = None if lifetime is None else now + lifetime
+        row = {"name": name, "digest": digest(token), "roles": list(roles), "created": now, "expires": expires}
+        insert = self._store.insert(tokens).values(row)
+        if not await self._change(
+            insert.on_conflict_do_update(index_elements=["name"], set_=row, where=tokens.c.expires < now)
+        ):
+            raise UsageError(f"There is already a token named {name!r}. Revoke it first, or choose another name.")
+        return token
+
+    async def revoke(self, name: str) -> None:
+        if not await self._change(tokens.delete().where(tokens.c.name == name)):
+            known = [each["name"] for each in await self.all()]
+            raise UsageError(f"There is no token named {name[:100]!r}.{did_you_mean(name, known)}")
+        await self._read_since(time.monotonic())
+
+    async def _change(self, statement: Any) -> bool:
+        def work(connection: sa.Connection) -> bool:
+            connection.execute(marks.update().where(_MARK).values(value=secrets.token_hex(16)))
+            return connection.execute(statement.returning(tokens.c.name)).first() is not None
+
+        return await self._store.write(work)
+
+    async def all(self) -> list[Json]:
+        query = sa.select(tokens.c["name", "roles", "created", "expires"]).order_by(tokens.c.name)
+        return [
+            {"name": name, "roles": roles, "created": moment(created), "expires": expires and moment(expires)}
+            for name, roles, created, expires in await self._store.rows(query)
+        ]
