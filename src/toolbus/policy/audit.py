@@ -136,17 +136,8 @@ class Audit:
         start = _EPOCH.date()
         query = sa.select(usage).where(usage.c.day.between((first - start).days, (last - start).days))
         query = query if caller is None else query.where(usage.c.caller == caller)
-        return [
-            {
-                "day": str(start + timedelta(day)),
-                "caller": who,
-                "tool": tool,
-                "calls": calls,
-                "ok": ok,
-                "ms": micros / 1000,
-            }
-            for day, who, tool, calls, ok, micros in await self._store.rows(query.order_by(*usage.primary_key))
-        ]
+        rows = await self._store.rows(query.order_by(*usage.primary_key))
+        return [row._asdict() | {"day": str(start + timedelta(row.day))} for row in rows]
 
 
 def _micros(moment: datetime) -> int:

@@ -55,7 +55,8 @@ def _progress(connection: sa.Connection, name: str) -> sa.Row[Any] | None:
 
 
 def _step(store: Store, connection: sa.Connection, folder: Path) -> tuple[int, int]:
-    _, segment, position, begun = _progress(connection, folder.name) or ("", 0, 0, b"")
+    saved = _progress(connection, folder.name)
+    segment, position, begun = (saved.segment, saved.position, saved.begun) if saved else (0, 0, b"")
     for number in (each for each in segments(folder) if each >= segment):
         segment, position = number, position if number == segment else 0
         try:

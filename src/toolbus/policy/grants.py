@@ -1,17 +1,18 @@
 """What each caller may see and use, and the `permit` stage. Deny wins, and a role grants nothing it does not name."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 from urllib.parse import unquote
 
 from toolbus.catalog.entry import Entry
 from toolbus.catalog.index import Catalog, Sees
 from toolbus.policy.patterns import Patterns, condition
 from toolbus.policy.settings import Role
-from toolbus.protocol.endpoint import Caller, Context, Handler, Request
+from toolbus.protocol.endpoint import Caller, Channel, Context, Handler, Request
 from toolbus.protocol.errors import McpError, ToolError, UsageError
 from toolbus.protocol.messages import object_param
-from toolbus.protocol.revisions import CALL, GET, RESOURCE, TEMPLATE
+from toolbus.protocol.revisions import CALL, GET, LISTEN, RESOURCE, TEMPLATE, UPDATED
 from toolbus.protocol.schema import Schema
 from toolbus.protocol.wire import Json
 
@@ -105,20 +106,21 @@ def _stem(uri: str) -> str:
 class Grants:
     """`unknown` makes the error for a request whose target does not exist."""
 
-    def __init__(
-        self,
-        roles: Mapping[str, Role],
-        aliases: Mapping[str, str],
-        catalog: Catalog,
-        unknown: Callable[[Request, Caller], McpError],
-    ) -> None:
+    def __init__(self, catalog: Catalog, unknown: Callable[[Request, Caller], McpError]) -> None:
+        self._catalog, self._unknown = catalog, unknown
+        self.configure({}, {})
+
+    def configure(self, roles: Mapping[str, Role], aliases: Mapping[str, str]) -> None:
         if "owner" in roles:
             raise UsageError("roles.owner: that name is the owner's own. Call the role something else.")
-        self.roles, self._unknown = _BUILT_IN | dict(roles), unknown
-        compiled = {name: _Compiled(name, role, aliases) for name, role in self.roles.items()}
-        self._of = lru_cache(1024)(
-            lambda names: _Grant([compiled[each] for each in names if each in compiled], catalog)
-        )
+        every = _BUILT_IN | dict(roles)
+        compiled = {name: _Compiled(name, role, aliases) for name, role in every.items()}
+
+        @lru_cache(1024)
+        def grant_of(names: tuple[str, ...]) -> _Grant:
+            return _Grant([compiled[name] for name in names if name in compiled], self._catalog)
+
+        self.roles, self._of = every, grant_of
 
     def roles_of(self, caller: Caller) -> list[Role]:
         """A role that the configuration no longer has gives nothing."""
@@ -139,7 +141,24 @@ class Grants:
             raise Hidden(error.code, error.message, error.data, outcome=error.outcome)
         if verdict is not _FREELY and request.method in (CALL, GET):
             _check_conditions(verdict, entry, object_param(request.params, "arguments"))
+        if request.method == LISTEN:
+            ctx = replace(ctx, channel=_Screened(ctx.channel, partial(self._sees_uri, caller)))
         return onward(request, ctx)
+
+    def _sees_uri(self, caller: Caller, uri: str) -> bool:
+        sees, entry = self.sees(caller), self._catalog.find(RESOURCE, uri)
+        return sees is None or (entry is not None and sees(entry))
+
+
+class _Screened(Channel):
+    """A server may report any part of what was subscribed to, and a subscription may outlast its grant."""
+
+    def __init__(self, channel: Channel, sees: Callable[[str], bool]) -> None:
+        self._channel, self._sees = channel, sees
+
+    def notify(self, method: str, params: Json) -> None:
+        if method != UPDATED or self._sees(str(params.get("uri"))):
+            self._channel.notify(method, params)
 
 
 def _check_conditions(verdict: Verdict, entry: Entry, arguments: Json) -> None:

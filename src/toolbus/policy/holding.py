@@ -25,18 +25,6 @@ log = logging.getLogger("toolbus.policy")
 _BEAT = 5  # Seconds between notices of progress.
 
 
-class Waiting(ToolError):
-    """The call has not run. Made again, it joins the same request."""
-
-    def __init__(self, tool: str, approval: str) -> None:
-        super().__init__(
-            f"{tool} has not run: it is waiting for a person's approval. Ask an approver to run "
-            f"`toolbus approve {approval}`, then make the same call again, with the same arguments.",
-            outcome="waiting",
-        )
-        self.meta = {"toolbus/approval": approval}
-
-
 def _compiled(rules: Sequence[str | Rule], aliases: Mapping[str, str], at: str) -> list[tuple[Patterns, Schema | None]]:
     plain = [rule for rule in rules if isinstance(rule, str)]
     return [(Patterns(plain, aliases, at), None)] * bool(plain) + [
@@ -105,7 +93,11 @@ def _is_excepted(unless: Schema | None, arguments: Json) -> bool:
 
 def _refusal(row: sa.Row[Any]) -> ToolError:
     if row.state == "pending":
-        return Waiting(row.tool, row.id)
+        return ToolError(
+            f"{row.tool} has not run: it is waiting for a person's approval. Ask an approver to run "
+            f"`toolbus approve {row.id}`, then make the same call again, with the same arguments.",
+            outcome="waiting",
+        )
     why = {
         "denied": f"it was denied{f' by {row.decided_by}' if row.decided_by else ''}. {row.reason or ''}",
         "expired": "its request for approval expired. Make the call again to ask anew.",

@@ -44,7 +44,9 @@ class Patterns:
     def __contains__(self, entry: Entry) -> bool:
         if self.fits(entry.id) or not self.tags.isdisjoint(entry.settings.tags):
             return True
-        return entry.kind in (RESOURCE, TEMPLATE) and bool(self.fits(f"{entry.server}:{entry.key}"))
+        # A resource's id turns from its name to its URI when another takes the same name.
+        names = (entry.key, entry.definition.get("name", entry.key)) if entry.kind in (RESOURCE, TEMPLATE) else ()
+        return any(self.fits(f"{entry.server}:{name}") for name in names)
 
 
 def condition(schema: dict[str, Any], where: str) -> Schema:

@@ -101,8 +101,8 @@ class Tokens:
         return await self._store.write(work)
 
     async def all(self) -> list[Json]:
-        query = sa.select(tokens.c["name", "roles", "created", "expires"]).order_by(tokens.c.name)
+        query = sa.select(tokens).order_by(tokens.c.name)
         return [
-            {"name": name, "roles": roles, "created": moment(created), "expires": expires and moment(expires)}
-            for name, roles, created, expires in await self._store.rows(query)
+            {"name": row.name, "roles": row.roles, "created": moment(row.created), "expires": moment(row.expires)}
+            for row in await self._store.rows(query)
         ]

@@ -1,5 +1,6 @@
 """The operations on approvals and the audit."""
 
+from collections.abc import Awaitable, Callable
 from datetime import datetime
 from typing import Annotated
 
@@ -21,6 +22,7 @@ RowId = Annotated[int, Field(ge=0, lt=2**63)]
 class Oversight(Part):
     requests: Approvals
     trail: Audit
+    on_decision: list[Callable[[], Awaitable[object]]]  # Each is awaited after a yes or a no in this process.
 
     @operation("approver")
     async def approvals(self, ctx: Context, all: bool = False, limit: Limit = 1000) -> list[Json]:
@@ -30,12 +32,18 @@ class Oversight(Part):
     @operation("approver")
     async def approve(self, ctx: Context, id: str, reason: Reason | None = None) -> Json:
         """Let a waiting call run, once."""
-        return await self.requests.decide(id, ctx.caller, True, reason)
+        return await self._decide(id, ctx, True, reason)
 
     @operation("approver")
     async def deny(self, ctx: Context, id: str, reason: Reason | None = None) -> Json:
         """Refuse a waiting call. Its caller is told the reason."""
-        return await self.requests.decide(id, ctx.caller, False, reason)
+        return await self._decide(id, ctx, False, reason)
+
+    async def _decide(self, id: str, ctx: Context, yes: bool, reason: str | None) -> Json:
+        decided = await self.requests.decide(id, ctx.caller, yes, reason)
+        for hook in self.on_decision:
+            await hook()
+        return decided
 
     @operation("anyone")
     async def audit(

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 class Governance(Access, Oversight):
     def __init__(self, node: "Node") -> None:
         super().__init__(node)
+        self.on_decision = []
         self._holding: Holding | None = None
         self._rates: Rates | None = None
         self._service: Service | None = None
@@ -38,10 +39,14 @@ class Governance(Access, Oversight):
         node, settings = self.node, config.settings
         if not hasattr(self, "trail"):
             self.named, self.requests = Tokens(node.store), Approvals(node.store)
+            self.grants = Grants(node.catalog, self._unknown)
             self.trail = await Audit.open(node.store, node.state.directory("journal"))
         if "tag" in settings.servers and any(pattern.startswith(TAG) for _, pattern in _patterns(settings)):
             raise UsageError("A pattern that starts with `tag:` means a tag. Rename the server that is called `tag`.")
-        self.grants = Grants(settings.roles, settings.aliases, node.catalog, self._unknown)
+        earlier = self.grants.roles
+        self.grants.configure(settings.roles, settings.aliases)
+        for kind in KINDS if self.grants.roles != earlier else ():
+            node.listeners.changed(kind)
         self._holding = Holding(settings, settings.aliases, self.requests)
         self._apply_issuer(settings)
         stages, recorder = node.stages, self.trail.recorder
