@@ -9,6 +9,15 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--data", metavar="DIR", help="a folder of outside data sets; tests that take `data` need it")
+    parser.addoption("--no-skips", action="store_true", help="fail a test that is skipped")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome = "failed"
+    return report
 
 
 def pytest_collection_modifyitems(config, items):

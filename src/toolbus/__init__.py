@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from toolbus.agents import Agent as Agent
+    from toolbus.app.agent import Agent as Agent
     from toolbus.app.bus import Bus as Bus
     from toolbus.protocol.endpoint import Caller as Caller
     from toolbus.protocol.errors import McpError as McpError
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # Loaded on first use: a kit server must start without the bus's libraries, or where they cannot be installed.
 _HOMES = {
-    "agents": ["Agent"],
+    "app.agent": ["Agent"],
     "app.bus": ["Bus"],
     "protocol.endpoint": ["Caller"],
     "protocol.errors": ["McpError", "ToolError", "UsageError"],

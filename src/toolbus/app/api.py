@@ -42,7 +42,6 @@ class Api:
         exchange.on_hang_up = work.cancel
         if streams:
             ctx.channel, ctx.progress_token, ctx.log_level = Line(exchange.push), 0, "info"
-            exchange.write(b": open\n\n")
             exchange.watch(30)
         try:
             result = await work

@@ -33,7 +33,11 @@ class _Callbacks(Channel):
         answers = {}
         for key, question in questions.items():
             content = await self.elicit(question["params"]) if self.elicit and question["method"] == ELICIT else None
-            answers[key] = {"action": "decline"} if content is None else {"action": "accept", "content": content}
+            fields = (question.get("params") or {}).get("requestedSchema", {}).get("properties", {})
+            defaults = {name: field["default"] for name, field in fields.items() if "default" in field}
+            answers[key] = (
+                {"action": "decline"} if content is None else {"action": "accept", "content": defaults | content}
+            )
         return answers
 
 

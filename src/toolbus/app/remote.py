@@ -20,7 +20,8 @@ class Remote:
         self._headers = {"Authorization": f"Bearer {token}", "Accept": "text/event-stream"}
 
     async def __call__(self, name: str, ctx: Context, arguments: Json) -> Any:
-        with closing(http.client.HTTPConnection(self._url.netloc)) as connection:
+        kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
+        with closing(kind(self._url.netloc)) as connection:
             try:
                 connection.connect()
             except OSError as error:
@@ -42,7 +43,7 @@ class Remote:
     def _exchange(self, connection: http.client.HTTPConnection, name: str, ctx: Context, arguments: Json) -> Any:
         connection.request("POST", f"{self._url.path}/api/{name}", encode(arguments), self._headers)
         response, events = connection.getresponse(), Events(2**31)
-        if response.status != 200:
+        if response.getheader("content-type") != "text/event-stream":
             return decode(response.read())
         while chunk := response.read1(2**20):
             for _, data in events.feed(chunk):

@@ -6,9 +6,9 @@ from urllib.parse import quote
 
 from toolbus.app.operations import operation
 from toolbus.app.part import Part
+from toolbus.connections.pool import Member
 from toolbus.connections.settings import ServerSettings
 from toolbus.connections.stderr import last_lines
-from toolbus.connections.upstream import Upstream
 from toolbus.protocol.endpoint import Context
 from toolbus.protocol.errors import McpError, did_you_mean, not_found
 from toolbus.protocol.revisions import KINDS, TOOL, TOOLBUS_VERSION
@@ -29,12 +29,12 @@ class Servers(Part):
             return create(settings.options, self.node.state.directory(f"knowledge-{quote(name, safe='')}"))
         return settings.options  # A part's own endpoint.
 
-    def _upstream(self, name: str) -> Upstream:
+    def _upstream(self, name: str) -> Member:
         if name not in (servers := self.node.pool.servers):
             raise not_found("server", name, servers)
         return servers[name]
 
-    def _status(self, upstream: Upstream) -> Json:
+    def _status(self, upstream: Member) -> Json:
         catalog = self.node.catalog
         counts = {kind.field: len(catalog.entries(kind, server=upstream.name)) for kind in KINDS}
         return upstream.status() | counts | {"left_out": catalog.problems.get(upstream.name, [])}
@@ -74,7 +74,7 @@ class Servers(Part):
         findings = await asyncio.gather(*map(self._examined, self.node.pool.servers.values()))
         return [*findings, *[finding for part in self.node.parts for finding in await part.examine()]]
 
-    async def _examined(self, upstream: Upstream) -> Json:
+    async def _examined(self, upstream: Member) -> Json:
         try:
             await upstream.check()
         except McpError as error:

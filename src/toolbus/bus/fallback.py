@@ -19,6 +19,16 @@ class StandIn(Request):
     __slots__ = ()
 
 
+def equivalents(settings: RoadSettings) -> dict[str, dict[str, Fallback]]:
+    """For each tool's id, its fallbacks by theirs."""
+    return {
+        settings.aliases.get(id, id): {
+            each.tool: each for each in (Fallback(other) if isinstance(other, str) else other for other in others)
+        }
+        for id, others in settings.fallbacks.items()
+    }
+
+
 def _may_fall_back(error: McpError, entry: Entry) -> bool:
     never_ran = error.code == UNAVAILABLE
     return never_ran or (entry.read_only and error.failure in ("transport", "system"))
@@ -27,10 +37,7 @@ def _may_fall_back(error: McpError, entry: Entry) -> bool:
 class Fallbacks:
     def __init__(self, settings: RoadSettings, order: Callable[[list[str]], list[str]], enter: Handler) -> None:
         self._order, self._enter = order, enter
-        self._for = {
-            settings.aliases.get(id, id): {each.tool: each for each in map(_spelled_out, others)}
-            for id, others in settings.fallbacks.items()
-        }
+        self._for = equivalents(settings)
 
     def __call__(self, request: Request, ctx: Context, onward: Handler) -> Awaitable[Json]:
         if request.method != CALL or request.target.id not in self._for or isinstance(request, StandIn):
@@ -46,7 +53,7 @@ class Fallbacks:
             failure = error
         others = self._for[request.target.id]
         for id in self._order(list(others)):
-            arguments = _mapped(request.params.get("arguments") or {}, others[id])
+            arguments = others[id].arguments(request.params.get("arguments") or {})
             stand_in = StandIn(CALL, request.params | {"name": id, "arguments": arguments}, request.id)
             try:
                 result = await self._enter(stand_in, replace(ctx, headers=None))
@@ -59,12 +66,3 @@ class Fallbacks:
             else:
                 return result | {"_meta": (result.get("_meta") or {}) | {ANSWERED_BY: stand_in.target.id}}
         raise failure
-
-
-def _spelled_out(fallback: str | Fallback) -> Fallback:
-    return Fallback(fallback) if isinstance(fallback, str) else fallback
-
-
-def _mapped(arguments: Json, fallback: Fallback) -> Json:
-    renamed = {fallback.rename.get(name, name): value for name, value in arguments.items()}
-    return {name: value for name, value in renamed.items() if name is not None} | fallback.add

@@ -1,14 +1,14 @@
 """The `resolve` stage: from the name in a request to the catalog's entry."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 
 from toolbus.catalog.entry import Entry
 from toolbus.catalog.index import Catalog, Sees
-from toolbus.catalog.names import wire_prefix
+from toolbus.catalog.names import wire_name, wire_prefix
 from toolbus.connections.pool import Pool
 from toolbus.protocol.endpoint import Caller, Context, Handler, Request
-from toolbus.protocol.errors import McpError, Unavailable, not_found
+from toolbus.protocol.errors import INVALID_PARAMS, McpError, Unavailable, not_found
 from toolbus.protocol.listeners import URIS
 from toolbus.protocol.messages import object_param, string_param
 from toolbus.protocol.revisions import CALL, GET, LISTEN, PROMPT, READ, RESOURCE, TEMPLATE, TOOL, Kind
@@ -28,8 +28,10 @@ def named(request: Request) -> tuple[Kind, str]:
 
 
 class Resolver:
-    def __init__(self, catalog: Catalog, pool: Pool, sees: Callable[[Caller], Sees | None]) -> None:
-        self._catalog, self._pool, self._sees = catalog, pool, sees
+    def __init__(
+        self, catalog: Catalog, pool: Pool, sees: Callable[[Caller], Sees | None], have_fallbacks: Container[str]
+    ) -> None:
+        self._catalog, self._pool, self._sees, self._have_fallbacks = catalog, pool, sees, have_fallbacks
 
     def __call__(self, request: Request, ctx: Context, onward: Handler) -> Awaitable[Json]:
         kind, name = named(request)
@@ -40,7 +42,14 @@ class Resolver:
         return onward(request, ctx)
 
     async def _after_starting(self, kind: Kind, name: str, request: Request, ctx: Context, onward: Handler) -> Json:
-        request.target = await self.find(kind, name, ctx)
+        try:
+            request.target = await self.find(kind, name, ctx)
+        except Unavailable as error:
+            if kind is not TOOL or (id := self._catalog.aliases.get(name, name)) not in self._have_fallbacks:
+                raise
+            server, _, tool = id.partition(":")
+            definition = {"name": tool, "inputSchema": {}}
+            request.target = Entry(TOOL, server, id, definition, self._catalog.servers[server], absent=error.message)
         return await onward(request, ctx)
 
     async def find(self, kind: Kind, name: str, ctx: Context) -> Entry:
@@ -82,7 +91,11 @@ class Resolver:
 
     def unknown(self, kind: Kind, name: str, caller: Caller) -> McpError:
         """The error for what does not exist. It suggests only what the caller may use."""
-        visible = self._catalog.entries(kind, self._sees(caller))
+        visible = self._catalog.entries(kind, sees := self._sees(caller))
+        if kind is TOOL and sees is None and (server := self._server_in(name)):
+            for id, why in self._catalog.offers.get(server, {}).get("held", {}).items():  # By the lock file.
+                if self._catalog.aliases.get(name, name) in (id, wire_name(wire_prefix(server), id.partition(":")[2])):
+                    return McpError(INVALID_PARAMS, why, outcome="not_found")
         if claimed := [entry.wire for entry in visible if entry.key == name != entry.wire and kind is RESOURCE]:
             return not_found(kind.noun, name, claimed)
         by_wire = "__" in name or "://" in name

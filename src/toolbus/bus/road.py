@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from toolbus.bus.fallback import Fallbacks
+from toolbus.bus.fallback import Fallbacks, equivalents
 from toolbus.bus.once import Once
 from toolbus.bus.resolve import Resolver
 from toolbus.bus.route import Router, retry
 from toolbus.bus.settings import RoadSettings
 from toolbus.bus.subscriptions import listen
 from toolbus.bus.validate import validate
+from toolbus.catalog.entry import Entry
 from toolbus.catalog.index import Catalog, Sees
 from toolbus.connections.pool import Pool
 from toolbus.protocol.endpoint import Caller, Context, Middleware, Request, chain
@@ -44,6 +45,7 @@ class Stages:
     custom: Sequence[Middleware] = ()
     intend: Middleware | None = None  # Notes that a write is about to be sent.
     sees: Callable[[Caller], Sees | None] = lambda caller: None  # None: it may see everything.
+    show: Callable[[Entry, Context], Json] = lambda entry, ctx: entry.shown()
     order: Callable[[list[str]], list[str]] = lambda ids: ids  # Equivalent tools, the most promising first.
 
 
@@ -54,7 +56,7 @@ class Road:
 
     def compose(self, settings: RoadSettings, stages: Stages) -> None:
         """Lay the road. This happens when the configuration changes, never for a call."""
-        self.resolve = Resolver(self.catalog, self.pool, stages.sees)
+        self.resolve = Resolver(self.catalog, self.pool, stages.sees, equivalents(settings))
         fallback = Fallbacks(settings, stages.order, lambda request, ctx: from_resolve(request, ctx))
         from_resolve = chain(
             [
@@ -72,7 +74,7 @@ class Road:
             Router(self.pool),
         )
         self._road = chain([stages.observe, stages.record], from_resolve)
-        self.sees, self._page_size = stages.sees, settings.page_size
+        self.sees, self._show, self._page_size = stages.sees, stages.show, settings.page_size
 
     async def handle(self, request: Request, ctx: Context) -> Json:
         if request.method not in _USES:
@@ -82,14 +84,14 @@ class Road:
         except ToolError as error:
             if request.method != CALL:
                 raise McpError(DENIED, str(error), outcome=error.outcome) from None
-            return error_result(str(error))
+            return error_result(str(error)) | {"_meta": {"toolbus/outcome": error.outcome}}
 
     async def _about(self, request: Request, ctx: Context) -> Json:
         if kind := LISTS.get(request.method):
             await self.pool.settled()
             entries = self.catalog.entries(kind, self.sees(ctx.caller))
-            found = page(kind.field, entries, request.params, self._page_size)  # type: ignore[arg-type]
-            return found | {kind.field: [entry.shown() for entry in found[kind.field]]}
+            found = page(kind.field, entries, request.params, self._page_size)
+            return found | {kind.field: [self._show(entry, ctx) for entry in found[kind.field]]}
         if request.method == LISTEN:
             return await listen(request, ctx, self._listeners, self._road)
         if request.method == DISCOVER:

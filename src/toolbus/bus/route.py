@@ -48,8 +48,8 @@ class Router:
 
     def __call__(self, request: Request, ctx: Context) -> Awaitable[Json]:
         entry: Entry = request.target
-        if (upstream := self._pool.servers.get(entry.server)) is None:
-            raise Unavailable(f"The server {entry.server!r} was removed.", {"retryAfter": None})
+        if entry.absent or (upstream := self._pool.servers.get(entry.server)) is None:
+            raise Unavailable(entry.absent or f"The server {entry.server!r} was removed.", {"retryAfter": None})
         method, params, field = request.method, request.params, entry.kind.key
         if method == COMPLETE:
             ref = params["ref"] | {"name" if field == "name" else "uri": entry.key}

@@ -14,6 +14,10 @@ class Fallback:
     add: dict[str, Any] = field(default_factory=dict)
     """Arguments that only it needs."""
 
+    def arguments(self, given: dict[str, Any]) -> dict[str, Any]:
+        renamed = {self.rename.get(name, name): value for name, value in given.items()}
+        return {name: value for name, value in renamed.items() if name is not None} | self.add
+
 
 @dataclass(frozen=True)
 class RoadSettings:

@@ -24,6 +24,7 @@ class Entry:
     settings: ServerSettings
     wire: str = ""  # The name or URI that callers see.
     listed: bool = True  # False for a URI that its server never listed, and that may be another's other spelling.
+    absent: str | None = None  # For a tool that only a fallback names: why its server has never come up.
 
     @cached_property
     def key(self) -> str:

@@ -23,6 +23,8 @@ def show_status(status: Any, file: TextIO | None = None) -> None:
         say("No servers are configured. Add some under `servers`, or run `toolbus init`.", file)
     for server in status["servers"]:
         troubles = [server["problem"], server["breaker"] == "open" and "keeps failing, so its breaker is open"]
+        away = (each for each in server.get("replicas", ()) if each["ejected"] or each["problem"])
+        troubles += [f"at {each['url']} {each['problem'] or 'is left out until it answers again'}" for each in away]
         for trouble in filter(None, [*troubles, *(f"lists something unusable: {each}" for each in server["left_out"])]):
             say(f"\n{server['name']} {trouble}", file)
     for line in status["notes"]:

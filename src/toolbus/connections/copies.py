@@ -53,6 +53,10 @@ class Copy:
     def state(self) -> str:
         return "running" if self.connection else "starting" if self._starting else "failed" if self.problem else "idle"
 
+    @property
+    def unused(self) -> bool:
+        return not (self._starting or self.calls)
+
     def ready(self) -> Awaitable[Connection]:
         """Its connection, once started. Raises `Unavailable`."""
         if (wait := self._next_start - monotonic()) > _WORTH_WAITING and not self.connection:

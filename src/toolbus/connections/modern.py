@@ -65,6 +65,8 @@ class Modern(Era):
     async def _send(self, method: str, params: Json, ctx: Context, timeout: float | None) -> Json:
         meta = self._meta(method, params, ctx)
         meta[VERSION], meta[CLIENT_INFO], meta[CAPABILITIES] = MODERN, CLIENT, self._capabilities(ctx)
+        if self._settings.peer:  # In the envelope, which no caller of ours can write to.
+            meta[CLIENT_INFO] = CLIENT | {"toolbus/for": {"name": ctx.caller.name, "via": ctx.caller.via}}
         if ctx.log_level:
             meta[LOG_LEVEL] = ctx.log_level
         headers = self._headers(method, params, ctx) if self._over_http else None

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from toolbus.connections.connection import Connection
 from toolbus.connections.settings import ServerSettings
-from toolbus.protocol.endpoint import Context, Request
+from toolbus.protocol.endpoint import Context, Endpoint, Request
 from toolbus.protocol.errors import METHOD_NOT_FOUND, McpError
 from toolbus.protocol.listeners import LIST_CHANGES, Subscription
 from toolbus.protocol.revisions import KINDS, TOOL, Kind
@@ -29,7 +29,7 @@ _PATIENCE = 5.0  # Seconds that a start waits for any list but the tools'.
 Offer = Json  # The four lists under their fields' names, and the keys in `_ABOUT`.
 
 
-async def read_list(connection: Connection, kind: Kind) -> list[Json]:
+async def read_list(connection: Endpoint, kind: Kind) -> list[Json]:
     items: list[Json] = []
     params: Json = {}
     seen = set()

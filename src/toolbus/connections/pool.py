@@ -10,16 +10,20 @@ from typing import Any
 
 from toolbus.connections.copies import Copy
 from toolbus.connections.offers import Offer, Offers, fingerprint
+from toolbus.connections.replicas import Replicas
 from toolbus.connections.settings import PoolSettings, ServerSettings
 from toolbus.connections.upstream import Surroundings, Upstream
 from toolbus.store.database import Store
 
+Member = Upstream | Replicas
 _LONGEST_WAIT = 20.0  # Seconds that a list waits for servers that are starting for the first time.
 
 
 def _how_it_runs(settings: ServerSettings) -> ServerSettings:
-    """Less what concerns only the catalog, which can change under a running server."""
-    return replace(settings, prefix=True, tags=(), include=(), exclude=(), hints={})
+    """Less what can change under a running server: how it is listed, and which replicas it has."""
+    return replace(
+        settings, prefix=True, tags=(), include=(), exclude=(), hints={}, replicas=("",) if settings.replicas else ()
+    )
 
 
 class Pool:
@@ -33,11 +37,11 @@ class Pool:
         on_offer: Callable[[str, Offer], Awaitable[None]],
         builtin: Callable[[str, ServerSettings], Any],
     ) -> None:
-        self.servers: dict[str, Upstream] = {}
+        self.servers: dict[str, Member] = {}
         self.around = Surroundings(settings, logs, self._publish, self._trim_soon, builtin)
         self._offers, self._on_offer = Offers(store), on_offer
         self._fingerprints: dict[str, str] = {}
-        self._retiring: dict[asyncio.Task[None], Upstream] = {}
+        self._retiring: dict[asyncio.Task[None], Member] = {}
         self._sweeper = asyncio.create_task(self._sweep())
 
     async def apply(self, servers: dict[str, ServerSettings]) -> None:
@@ -61,14 +65,12 @@ class Pool:
             if upstream.offer is not None:
                 await self._on_offer(name, upstream.offer)
 
-    def _upstream(self, name: str, settings: ServerSettings, offer: Offer | None) -> Upstream:
-        return Upstream(name, settings, self.around, offer)
+    def _upstream(self, name: str, settings: ServerSettings, offer: Offer | None) -> Member:
+        return (Replicas if settings.replicas else Upstream)(name, settings, self.around, offer)
 
     def warm(self) -> None:
-        """Start what we know nothing of yet, and what is meant to be running."""
         for upstream in self.servers.values():
-            if upstream.shared.state == "idle" and (upstream.offer is None or upstream.settings.keep_alive):
-                upstream.shared.start()
+            upstream.warm()
 
     async def settled(self, names: Iterable[str] | None = None) -> None:
         """Wait for the servers whose offers are unknown, except any that shows no sign of coming up."""
@@ -77,17 +79,17 @@ class Pool:
         with suppress(TimeoutError):
             async with asyncio.timeout(_LONGEST_WAIT):
                 for upstream in [each for each in wanted.values() if each.offer is None]:
-                    await upstream.shared.settled.wait()
+                    await upstream.settled()
 
-    async def _publish(self, upstream: Upstream, offer: Offer) -> None:
+    async def _publish(self, upstream: Member, offer: Offer) -> None:
         if self.servers.get(upstream.name) is upstream:
             await self._on_offer(upstream.name, offer)
             if not upstream.in_process:  # Those cost nothing to start, and their code may change unseen.
                 await self._offers.keep(upstream.name, self._fingerprints[upstream.name], offer)
 
-    def _unused(self) -> list[tuple[Upstream, Copy]]:
+    def _unused(self) -> list[tuple[Member, Copy]]:
         """The open connections with no call or subscription, least recently used first."""
-        managed = (each for each in self.servers.values() if not (each.in_process or each.settings.keep_alive))
+        managed = (each for each in self.servers.values() if not (each.in_process or each.settings.stays_up))
         unused = [
             (each, copy) for each in managed for copy in each.copies.values() if copy.connection and not copy.calls
         ]

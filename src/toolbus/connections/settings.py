@@ -76,6 +76,10 @@ class ServerSettings:
     problem: str | None = None
     """Why it cannot start, such as a variable that is not set. Whoever reads the file fills this in."""
 
+    @property
+    def stays_up(self) -> bool:
+        return self.keep_alive or self.peer  # A peer's lists must stay live.
+
     def __post_init__(self) -> None:
         ways = [way for way in ("command", "url", "replicas", "python", "builtin") if getattr(self, way)]
         if len(ways) != 1:

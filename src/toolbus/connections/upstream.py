@@ -26,7 +26,7 @@ from toolbus.protocol.errors import McpError, TransportError, Unavailable
 from toolbus.protocol.revisions import CALL, LISTEN
 from toolbus.protocol.wire import Json
 
-_LONGEST_PAUSE = 300.0
+_LONGEST_PAUSE, _LONGEST_WHEN_WANTED = 300.0, 10.0
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Surroundings:
 
     settings: PoolSettings
     logs: Path
-    publish: Callable[["Upstream", Offer], Awaitable[None]]
+    publish: Callable[[Any, Offer], Awaitable[None]]
     on_open: Callable[[], object]
     builtin: Callable[[str, ServerSettings], Any]  # Makes the server object for a name.
     # The sign-in for a server's name and settings, and the caller whose copy it is.
@@ -57,7 +57,8 @@ class Upstream:
         self._launch = Launch(name, settings, self._connect, self._follow, around.turn, self._on_change)
         self.shared = Copy(self._launch)  # With a narrower scope, it only reads the lists.
         self.copies: dict[object, Copy] = {None: self.shared}
-        self._scoped = settings.scope != "shared" or bool(settings.login and settings.login.per_caller)
+        self._per_caller = bool(settings.login and settings.login.per_caller)
+        self._scoped = settings.scope != "shared" or self._per_caller
         self._restart: asyncio.TimerHandle | None = None
         self._closed = False
         self._ending: set[asyncio.Task[None]] = set()
@@ -72,23 +73,22 @@ class Upstream:
 
     async def handle(self, request: Request, ctx: Context) -> Json:
         copy = self._copy_for(ctx) if self._scoped else self.shared
-        listens, began = request.method == LISTEN, monotonic()
-        try:
-            if self.breaker.strikes:
-                self.breaker.admit()
-            if not (listens or self.turns.take()):
-                await self.turns.wait(self.settings.call_timeout)
-        except TransportError as error:
-            raise self._named(error) from None
+        began = None
         copy.calls += 1
         try:
+            if request.method != LISTEN:
+                if self.breaker.strikes:
+                    self.breaker.admit()
+                if not self.turns.take():
+                    await self.turns.wait(self.settings.call_timeout)
+                began = monotonic()  # Our own refusals, above, say nothing about the server.
             connection = copy.connection
             if connection is None or (copy.link and copy.link.ended.done()):
                 connection = await self._started(copy)
             copy.served = copy.served or request.method == CALL
             result = await connection.handle(request, ctx)
         except McpError as error:
-            if not listens:
+            if began and not (self._per_caller and isinstance(error, Unavailable)):  # Perhaps just not signed in.
                 self.breaker.record(error, began)
             if isinstance(error, TransportError):
                 raise self._named(error) from None
@@ -96,7 +96,7 @@ class Upstream:
         finally:
             copy.calls -= 1
             copy.last_used = monotonic()
-            if not listens:
+            if began:
                 self.turns.give_back()
         copy.failures = 0
         if self.breaker.strikes:
@@ -117,7 +117,7 @@ class Upstream:
     def _copy_for(self, ctx: Context) -> Copy:
         session = ctx.session if self.settings.scope == "session" else None
         if (copy := self.copies.get(key := session or ctx.caller.name)) is None:
-            for unused in [key for key, each in self.copies.items() if key and not (each.connection or each.calls)]:
+            for unused in [key for key, each in self.copies.items() if key and each.unused]:
                 self._drop(unused)
             if len(self.copies) > (most := self._around.settings.max_copies):
                 raise self._named(Unavailable(f"already has {most} copies. Set its `idle`, or raise pool.max_copies"))
@@ -153,6 +153,8 @@ class Upstream:
 
     def _follow(self, copy: Copy, connection: Connection) -> Follower:
         async def publish(offer: Offer) -> None:
+            if self._per_caller and copy.owner:  # What one caller may list is not for everyone to see.
+                return
             if offer != self.offer and not self._closed:
                 self.offer = offer
                 await self._around.publish(self, offer)
@@ -166,17 +168,26 @@ class Upstream:
             self._around.on_open()
         elif copy is self.shared and not self._closed:
             # Start again unasked only where someone would miss it. Any other starts with its next call.
-            needed = self.offer is None or self.settings.keep_alive or (copy.served and self.settings.command)
+            needed = self.offer is None or self.settings.stays_up or (copy.served and self.settings.command)
             if needed and not self.settings.problem:
-                copy.served, pause = False, min(0.25 * 2**copy.failures, _LONGEST_PAUSE) if copy.failures > 1 else 0
+                longest = _LONGEST_WHEN_WANTED if self.settings.stays_up and self.settings.url else _LONGEST_PAUSE
+                copy.served, pause = False, min(0.25 * 2**copy.failures, longest) if copy.failures > 1 else 0
                 if self._restart:
                     self._restart.cancel()
                 self._restart = asyncio.get_running_loop().call_later(pause, copy.start)
 
+    def warm(self) -> None:
+        """Start it if we know nothing of it yet, or if it is meant to be running."""
+        if self.shared.state == "idle" and (self.offer is None or self.settings.stays_up):
+            self.shared.start()
+
+    async def settled(self) -> None:
+        await self.shared.settled.wait()
+
     async def check(self, ctx: Context | None = None) -> None:
         """Have the server running, and so its offer fresh. Raises `Unavailable`."""
         try:
-            await self._started(self._copy_for(ctx) if ctx and self._scoped else self.shared)
+            await self._started(self._copy_for(ctx) if ctx and self._scoped and not self._per_caller else self.shared)
         except TransportError as error:
             raise self._named(error) from None
 

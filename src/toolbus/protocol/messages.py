@@ -96,7 +96,7 @@ def object_param(params: Json, name: str) -> Json:
     return value
 
 
-def page(field: str, items: Sequence[Json], params: Json, size: int) -> Json:
+def page(field: str, items: Sequence[Any], params: Json, size: int) -> Json:
     """The page of a list that the request's cursor points at."""
     cursor = params.get("cursor")
     if cursor is not None and not (type(cursor) is str and cursor.isdecimal() and len(cursor) < 10):

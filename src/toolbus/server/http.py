@@ -1,6 +1,7 @@
 """Serving over HTTP, as a plain ASGI app: Streamable HTTP of both eras at `/mcp`, and HTTP+SSE at `/sse`."""
 
 import asyncio
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 from urllib.parse import quote
@@ -34,6 +35,7 @@ class HttpApp:
         self.sessions = Sessions(settings)
         self.prefix = f"/{settings.prefix.strip('/')}".rstrip("/")
         self._slow: Sweep[Exchange] = Sweep(lambda exchange: exchange.watch(settings.heartbeat))
+        self.on_draining: list[Callable[[], object]] = []  # To end streams that a wrapper holds.
         self._streams: set[Exchange] = set()
         self._sse_calls: set[asyncio.Task[None]] = set()
 
@@ -180,6 +182,8 @@ class HttpApp:
     async def end_streams(self) -> None:
         """End what would otherwise stay open for ever, once it has carried the replies that it owes."""
         self.front.end_subscriptions()
+        for end in self.on_draining:
+            end()
         if self._sse_calls:
             await asyncio.wait(self._sse_calls, timeout=self.settings.drain)
         for exchange in list(self._streams):

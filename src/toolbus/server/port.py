@@ -59,6 +59,9 @@ class Port:
         except (OSError, OverflowError) as error:
             taken = getattr(error, "errno", None) == errno.EADDRINUSE
             reason = "it is in use. Stop what uses it, or choose another port" if taken else str(error)
+            if isinstance(error, PermissionError):
+                reason = "the system refused. Choose a port above 10000; on HarmonyOS the application must also "
+                reason += "declare ohos.permission.INTERNET"
             raise UsageError(f"Cannot listen on {host}:{self.number}: {reason}.") from error
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Accepted sockets inherit it.
         self.number = listener.getsockname()[1]

@@ -1,0 +1,52 @@
+# Each target does its own set-up, inside this folder.
+PYTHON ?= python3
+BIN := .venv/bin
+NPM_PACKAGES := @modelcontextprotocol/conformance@0.2.0-alpha.12 @modelcontextprotocol/inspector@2.19.0 \
+	@modelcontextprotocol/server-filesystem@2026.8.31 @modelcontextprotocol/server-memory@2026.8.31
+
+.PHONY: run test lint portable reference
+
+run: .venv/installed
+	$(BIN)/toolbus serve $(ARGS)
+
+test: .venv/installed-dev .tools/installed
+	scripts/install-programs
+	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/reference.py --check
+
+portable: .venv/installed-dev
+	$(BIN)/python scripts/portable.py
+
+reference: .venv/installed-dev
+	$(BIN)/python scripts/reference.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q -c constraints.txt -e .
+	@$(BIN)/python -m compileall -q src
+	@touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q -c constraints.txt -e '.[dev]'
+	@$(BIN)/python -m compileall -q src
+	@touch $@ .venv/installed
+
+# The conformance suite needs Node 22: the machine's own if it is new enough, or else conda-forge's.
+.tools/node/bin/node:
+	@if node -e 'process.exit(+(parseInt(process.versions.node) < 22))' 2>/dev/null; then \
+		mkdir -p $(@D) && ln -s "$$(command -v node)" $@; \
+	elif command -v micromamba >/dev/null; then \
+		micromamba create -q -y -p $(CURDIR)/.tools/node -c conda-forge nodejs=22; \
+	else echo "The tests need Node 22 or newer, or micromamba to fetch it." >&2; exit 1; fi
+
+.tools/installed: Makefile | .tools/node/bin/node
+	PATH="$(CURDIR)/.tools/node/bin:$$PATH" npm install --silent --no-package-lock --prefix .tools $(NPM_PACKAGES)
+	@touch $@

@@ -1,0 +1,69 @@
+"""An MCP server that costs almost nothing, so that what is timed is the gateway: `upstream.py TOOLS [PORT]`."""
+
+import os
+import sys
+
+from msgspec import json
+
+SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
+TOOLS = [
+    {"name": f"echo{n or ''}", "description": f"Say it back, {n}.", "inputSchema": SCHEMA}
+    for n in range(int(sys.argv[1]))
+]
+FIXED = {
+    "ping": {},
+    "tools/list": {"tools": TOOLS},
+    "prompts/list": {"prompts": [{"name": "echo", "arguments": [{"name": "text"}]}]},
+    "resources/list": {"resources": [{"name": "note", "uri": "bench://note"}]},
+    "resources/templates/list": {"resourceTemplates": []},
+    "resources/read": {"contents": [{"uri": "bench://note", "text": "bench-marker"}]},
+}
+
+
+def result(method, params):
+    if method == "tools/call":
+        return {"content": [{"type": "text", "text": params["arguments"]["text"]}]}
+    if method == "prompts/get":
+        return {"messages": [{"role": "user", "content": {"type": "text", "text": params["arguments"]["text"]}}]}
+    if method == "initialize":
+        about = {
+            "capabilities": {"tools": {}, "prompts": {}, "resources": {}},
+            "serverInfo": {"name": "echo", "version": "1"},
+        }
+        return {"protocolVersion": params["protocolVersion"], **about}
+    return FIXED.get(method)
+
+
+def answer(data):
+    message = json.decode(data)
+    if "id" not in message:
+        return b""
+    found = result(message["method"], message.get("params", {}))
+    reply = {"error": {"code": -32601, "message": "Method not found"}} if found is None else {"result": found}
+    return json.encode({"jsonrpc": "2.0", "id": message["id"], **reply}) + b"\n"
+
+
+async def app(scope, receive, send):
+    parts = [await receive()]
+    while parts[-1].get("more_body"):
+        parts.append(await receive())
+    body = answer(b"".join(part["body"] for part in parts)) if scope["method"] == "POST" else b""
+    status = 200 if body else 202 if scope["method"] == "POST" else 405
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
+
+
+if sys.argv[2:]:
+    import uvicorn
+
+    uvicorn.run(app, port=int(sys.argv[2]), lifespan="off", log_level="error", timeout_keep_alive=600)
+else:
+    pending = []
+    while chunk := os.read(0, 2**20):
+        whole, newline, rest = chunk.rpartition(b"\n")
+        if newline:
+            sys.stdout.buffer.write(b"".join(map(answer, b"".join([*pending, whole]).splitlines())))
+            sys.stdout.buffer.flush()
+            pending = []
+        pending.append(rest)

@@ -1,0 +1,186 @@
+"""Children: when they start, what they are given, and when they stop."""
+
+import asyncio
+import json
+import signal
+import sys
+
+import psutil
+import pytest
+from bus.rig import UPSTREAM, bus_of, kit, raw, served, status_of, words
+from support import TOKEN, sdk_client, serving, toolbus, until
+
+from toolbus import Bus, Caller
+from toolbus.protocol.endpoint import Context, Request
+
+
+def alive(pid):
+    try:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+async def running(bus):
+    return [each["name"] for each in (await bus.operate("status", wait=False))["servers"] if each["state"] == "running"]
+
+
+async def test_a_restarted_bus_lists_at_once_and_starts_one_copy_on_first_use():
+    async with bus_of(up=kit()) as bus:
+        listed = await bus.tools()
+    async with bus_of(up=kit()) as bus:
+        assert await bus.tools() == listed
+        assert (await status_of(bus))["starts"] == 0
+        assert len({result.text for result in await bus.call_all([("up:pid", {})] * 50)}) == 1
+        assert (await status_of(bus))["starts"] == 1
+
+
+async def test_a_kept_list_is_checked_when_its_server_starts(tmp_path):
+    def listing(*names):
+        tools = [{"name": name, "inputSchema": {"type": "object"}} for name in names]
+        (tmp_path / "script").write_text(raw(tools, tools_call='{"content": []}')["args"][-1])
+
+    entry = {"command": "sh", "args": ["-c", f'exec {sys.executable} {raw()["args"][1]} "$(cat {tmp_path}/script)"']}
+    listing("old")
+    async with bus_of(up=entry) as bus:
+        await bus.tools()
+    listing("new")
+    async with bus_of(up=entry) as bus:
+        assert [each["id"] for each in await bus.tools()] == ["up:old"]
+        assert not (await bus.call("up:new")).is_error
+        assert [each["id"] for each in await bus.tools()] == ["up:new"]
+
+
+async def test_children_get_their_own_variables_and_none_of_our_secrets(monkeypatch):
+    for name in ("TOOLBUS_TOKEN", "AWS_SECRET_ACCESS_KEY", "LC_TIME", "no_proxy"):
+        monkeypatch.setenv(name, "C")
+    async with bus_of(up=kit(env={"OWN": "own"})) as bus:
+        names = ["OWN", "LC_TIME", "no_proxy", "TOOLBUS_TOKEN", "AWS_SECRET_ACCESS_KEY"]
+        results = await bus.call_all([("up:variable", {"name": name}) for name in names])
+    assert [result.text for result in results] == ["own", "C", "C", "unset", "unset"]
+
+
+async def test_the_sweep_closes_only_what_is_safe_to_close():
+    servers = {name: raw(tools_call='{"content": []}') for name in ("served", "a", "b", "c", "idle", "kept")}
+    servers["idle"]["idle"], servers["kept"]["keep_alive"] = "100ms", True
+    async with bus_of({"pool": {"max_idle": 1, "sweep": "200ms"}}, **servers) as bus:
+        await bus.call_all([("served:tool", {}), ("idle:tool", {})])
+        await bus.tools()
+
+        async def swept():
+            return len(await running(bus)) == 3 and "idle" not in await running(bus)
+
+        await until(swept)
+        assert {"served", "kept"} < set(await running(bus))
+        assert len(await bus.tools()) == 6
+        assert not (await bus.call("idle:tool")).is_error
+
+
+async def test_no_more_than_max_open_stay_open():
+    async with bus_of({"pool": {"max_open": 2}}, **{f"s{n}": raw() for n in range(6)}) as bus:
+        assert len(await bus.tools()) == 6
+
+        async def trimmed():
+            return len(await running(bus)) == 2
+
+        await until(trimmed)
+
+
+async def test_a_call_in_flight_outlasts_idle(tmp_path):
+    async with bus_of({"pool": {"sweep": "20ms"}}, up=kit(idle="10ms")) as bus:
+        assert (await bus.call("up:work", {"steps": 1, "pause": 0.5})).text == "done"
+
+
+async def test_scope_caller_gives_each_caller_a_copy():
+    async with bus_of(up=kit(scope="caller")) as bus:
+
+        async def count(name):
+            result = await bus.handle(Request("tools/call", {"name": "up:count"}), Context(Caller(name, ("client",))))
+            return result["content"][0]["text"]
+
+        assert [await count(name) for name in ("ann", "ann", "bob")] == ["1", "2", "1"]
+
+
+async def test_scope_session_ends_a_copy_with_its_session():
+    async with served(up=kit(scope="session")) as bus:
+
+        async def pid(mode):
+            async with sdk_client(f"{bus.url}/mcp", bus.token, mode) as client:
+                return (await client.call_tool("up__pid")).content[0].text
+
+        first, second, stateless = await pid("legacy"), await pid("legacy"), await pid("auto")
+        assert len({first, second, stateless}) == 3 and await pid("auto") == stateless
+        await until(lambda: not alive(first) and not alive(second))
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+async def test_nothing_outlives_the_bus(ending, tmp_path):
+    stubborn = {"command": "sh", "args": ["-c", f"trap '' TERM; sleep 600 & {sys.executable} {UPSTREAM} both; wait"]}
+    (config := tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"up": stubborn}}))
+    with serving(config) as bus:
+        assert toolbus("call", "-c", config, "up:pid").returncode == 0
+        family = [child.pid for child in psutil.Process(bus.pid).children(recursive=True)]
+        assert len(family) >= 3
+        bus.send_signal(ending)
+        await until(lambda: not any(map(alive, family)))
+
+
+async def test_sigterm_lets_calls_finish(tmp_path):
+    (config := tmp_path / "mcp.json").write_text(
+        json.dumps({"mcpServers": {"up": kit(env={"JOURNAL": tmp_path / "j"})}})
+    )
+    with serving(config) as bus:
+        async with sdk_client(f"{bus.url}/mcp", TOKEN) as client:
+            await client.list_tools()
+            call = asyncio.create_task(client.call_tool("up__wait_for", {"file": str(tmp_path / "go")}))
+            await until(lambda: words(tmp_path / "j"))
+            bus.terminate()
+            await until(lambda: not any(each.status == "LISTEN" for each in psutil.Process(bus.pid).net_connections()))
+            (tmp_path / "go").touch()
+            assert (await call).content[0].text == "released"
+        assert bus.wait(30) == 0
+
+
+async def test_editing_the_file_changes_only_what_was_edited(tmp_path):
+    config, journal = tmp_path / "toolbus.yaml", tmp_path / "journal"
+
+    def save(text):
+        (draft := tmp_path / "draft").write_text(text if isinstance(text, str) else json.dumps({"servers": text}))
+        draft.replace(config)
+
+    def status():
+        return json.loads(toolbus("status", "-c", config, "--json").stdout)
+
+    save({"same": kit(), "changed": kit(env={"JOURNAL": journal}), "removed": raw()})
+    with serving(config) as bus:
+        async with sdk_client(f"{bus.url}/mcp", cache=None) as client:
+
+            async def text(name, /, **arguments):
+                return (await client.call_tool(name, arguments)).content[0].text
+
+            async def servers_are(*names):
+                return {tool.name.partition("__")[0] for tool in (await client.list_tools()).tools} == set(names)
+
+            same = await text("same__pid")
+            in_flight = asyncio.create_task(text("changed__wait_for", file=str(tmp_path / "go")))
+            await until(lambda: words(journal))
+            save({"same": kit(tags=["new"]), "changed": kit(env={"A": "b"}), "added": raw()})
+            await until(lambda: servers_are("same", "changed", "added"))
+            assert (await text("same__pid"), await text("changed__variable", name="A")) == (same, "b")
+            (tmp_path / "go").touch()
+            assert await in_flight == "released"
+
+            save("servers: {same: {comand: x}}")
+            assert "Did you mean 'command'" in (await until(lambda: status()["notes"]))[0]
+            assert await text("same__pid") == same
+            save({"same": kit()})
+            await until(lambda: servers_are("same"))
+            assert status()["notes"] == []
+
+
+async def test_several_processes_share_a_new_store(tmp_path):
+    (config := tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"up": raw()}}))
+    done = await asyncio.gather(*(asyncio.to_thread(toolbus, "tools", "-c", config) for _ in range(3)))
+    assert [(each.stdout, each.stderr) for each in done] == [("up:tool()\n", "")] * 3
+    async with Bus.from_config(config) as bus:
+        assert len(await bus.tools()) == 1

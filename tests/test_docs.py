@@ -1,0 +1,49 @@
+"""The manual's examples run, its configurations load, and its links lead somewhere."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from support import PATIENCE, ROOT
+
+from toolbus.app.config import load
+
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+FILE_NAME = re.compile(r"# ([\w.-]+\.\w+)\s")
+
+
+def examples(page):
+    """Blocks that begin with a file's name, Python blocks, and shell blocks whose commands begin with `$`."""
+    blocks = BLOCK.findall(page.read_text())
+    return [(kind, text) for kind, text in blocks if kind in ("python", "console") or FILE_NAME.match(text)]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", sys.executable.rpartition("/")[0], prepend=":")
+
+    def run(*command):
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, input="", timeout=PATIENCE)
+        assert done.returncode == 0, f"{command[-1]}\n{done.stdout}{done.stderr}"
+        return done.stdout + done.stderr
+
+    for kind, text in examples(page):
+        if named := FILE_NAME.match(text):
+            (file := tmp_path / named[1]).write_text(text)
+            if file.name == "toolbus.yaml":
+                load(file)
+        elif kind == "python":
+            (tmp_path / "example.py").write_text(text)
+            run(sys.executable, "example.py")
+        else:
+            for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", text, re.MULTILINE):
+                said = run("bash", "-c", command)
+                assert all(part.strip() in said for line in shown.splitlines() for part in line.split("...")), said
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", BLOCK.sub("", page.read_text()))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
