@@ -121,7 +121,7 @@ class Sampled:
         """Whether to log this request. Ask before doing any work for its line."""
         if (now := monotonic()) >= self._until:
             self._until, self._left = now + 1, self._rate
-        if self._left or self.verbose:
+        if self._left or self._log.isEnabledFor(logging.DEBUG):
             self._left = max(self._left - 1, 0)
             return self._log.isEnabledFor(logging.INFO)
         self._skipped += 1

@@ -39,7 +39,7 @@ class Function:
         self._function = function
         self._run: Callable[[Json], Awaitable[Any]] = self._in_thread
         if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
-            self._run = self._in_turn if self._concurrency else self._on_loop
+            self._run = self._in_turn if self._concurrency else lambda arguments: function(**arguments)
         self.signature = Signature(function)
         return self.signature
 
@@ -64,10 +64,6 @@ class Function:
             raise reported(error, f"{self.name} failed with {type(error).__name__}") from None
         finally:
             ctx._end()
-
-    def _on_loop(self, arguments: Json) -> Awaitable[Any]:
-        started: Awaitable[Any] = self._function(**arguments)
-        return started
 
     async def _in_turn(self, arguments: Json) -> Any:
         self._admit(self._calls)
