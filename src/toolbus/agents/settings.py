@@ -2,7 +2,12 @@
 
 from dataclasses import dataclass
 
+from toolbus.orchestration.settings import ModelSettings
+
 
 @dataclass(frozen=True)
 class AgentKeys:
-    pass
+    agents: tuple[str, ...] = ()
+    """Agent files. Each is served as the tool `agents:NAME`."""
+    model: str | ModelSettings | None = None
+    """For agents that name none, unless TOOLBUS_MODEL is set."""

@@ -1,0 +1,118 @@
+"""The agent file."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from toolbus.orchestration.settings import Budget, ModelSettings, OnError, Orchestration, Step, steps_from
+from toolbus.protocol.errors import UsageError, did_you_mean
+from toolbus.protocol.schema import Schema
+from toolbus.protocol.wire import Json
+from toolbus.text import documents
+
+_TYPES = ("string", "integer", "number", "boolean", "array", "object")
+
+
+@dataclass(frozen=True)
+class Sources:
+    resources: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Prompt:
+    id: str
+    arguments: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Definition:
+    name: str
+    description: str = ""
+    instructions: str = ""
+    model: str | ModelSettings | None = None
+    tools: tuple[str, ...] = ()
+    prompts: tuple[str | Prompt, ...] = ()
+    context: Sources = field(default_factory=Sources)
+    orchestration: Orchestration = field(default_factory=Orchestration)
+    budget: Budget = field(default_factory=Budget)
+    inputs: dict[str, Any] = field(default_factory=dict)  # A type's name, or a JSON Schema.
+    steps: Any = None  # As written: a person may review and edit them.
+    output: Any = None
+    output_schema: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.name.strip()) <= 100 or not self.name.isprintable():
+            raise ValueError("the name must be 1 to 100 printable characters.")
+        if self.output is not None and self.steps is None:
+            raise ValueError("`output` is for a workflow. To shape a model's answer, write `output_schema`.")
+        if self.steps is not None and self.orchestration.strategy in ("plan", "stepwise"):
+            raise ValueError("a model chooses the steps under this strategy. Remove `steps` or `strategy`.")
+        if self.steps is None and not self.tools and self.orchestration.strategy in ("sequential", "parallel"):
+            raise ValueError("this strategy calls the listed `tools`, and there are none. List some.")
+        for name, kind in self.inputs.items():
+            if not isinstance(kind, dict) and kind not in _TYPES:
+                hint = did_you_mean(str(kind), _TYPES)
+                raise ValueError(f"inputs.{name} must be a JSON Schema, or one of {', '.join(_TYPES)}.{hint}")
+        for key, schema in (("inputs", {"properties": self.declared}), ("output_schema", self.output_schema or {})):
+            try:
+                Schema(schema)
+            except ValueError as error:
+                raise ValueError(f"{key} is not a valid JSON Schema: {str(error).splitlines()[0]}") from None
+
+    @cached_property
+    def workflow(self) -> tuple[Step, ...]:
+        return () if self.steps is None else steps_from(self.steps, "agent.steps")
+
+    @cached_property
+    def declared(self) -> dict[str, Json]:
+        """Each input's schema."""
+        return {name: kind if isinstance(kind, dict) else {"type": kind} for name, kind in self.inputs.items()}
+
+    @property
+    def tool_names(self) -> list[str]:
+        """Every tool, alias and pattern that it names."""
+        return list(dict.fromkeys([*(step.tool for step in self.workflow), *self.tools]))
+
+    @property
+    def prompt_uses(self) -> list[Prompt]:
+        return [Prompt(each) if isinstance(each, str) else each for each in self.prompts]
+
+    @property
+    def on_error(self) -> OnError:
+        free = self.steps is None and self.orchestration.strategy in ("auto", "stepwise")
+        return self.orchestration.fallback or ("replan" if free else "fail")
+
+    @property
+    def needs_model(self) -> bool:
+        return self.steps is None or self.on_error == "replan"
+
+
+@dataclass(frozen=True)
+class _File:
+    agent: Definition
+
+
+def parse(data: Any, source: str) -> Definition:
+    """From what is under `agent:`."""
+    return _parse({"agent": data}, source)
+
+
+def _parse(document: Any, source: str) -> Definition:
+    definition = documents.build(_File, document, source).agent
+    try:
+        if definition.steps is not None and not definition.workflow:
+            raise UsageError("agent.steps is empty. Add a step, or remove the key.")
+    except UsageError as error:
+        raise UsageError(f"{source}: {error}") from None
+    return definition
+
+
+def read(path: Path) -> Json:
+    """What is under `agent:` in a file, as plain JSON, once it is known to be well formed."""
+    document = documents.read(path)
+    if not isinstance(document, dict) or not (document.keys() - {"name", "tools", "steps"}):
+        raise UsageError(f"{path} is not an agent file. It starts with `agent:`, with `name` and the rest under that.")
+    definition = _parse(document, str(path))
+    texts = {"name": definition.name, "description": definition.description, "instructions": definition.instructions}
+    return dict(documents.plain(document["agent"])) | texts

@@ -1,0 +1,99 @@
+"""The configured agents as an MCP server, with a tool for each."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from toolbus.agents.definition import Definition
+from toolbus.agents.inputs import input_schema
+from toolbus.protocol.endpoint import Context, Request
+from toolbus.protocol.errors import McpError, UsageError, no_such_method, not_found
+from toolbus.protocol.messages import object_param
+from toolbus.protocol.results import error_result, text_result
+from toolbus.protocol.revisions import CALL, DISCOVER, TOOL
+from toolbus.protocol.wire import Json, canonical, encode
+
+if TYPE_CHECKING:
+    from toolbus.agents.runner import Runner
+
+MAX_DEPTH = 5  # Of agents that call agents.
+DETACH = "toolbus/detach"  # In a call's `_meta`: answer as soon as the run has begun.
+
+
+@dataclass
+class AgentServer:
+    agents: dict[str, Definition]
+    written: dict[str, Json]
+    runner: Callable[[], "Runner"] = field(compare=False, repr=False)
+
+    async def handle(self, request: Request, ctx: Context) -> Json:
+        if request.method == DISCOVER:
+            return {"capabilities": {"tools": {}}}
+        if request.method == TOOL.method:
+            return {"tools": [as_tool(agent) for agent in self.agents.values()]}
+        if request.method != CALL:
+            raise no_such_method(request.method)
+        if (name := str(request.params.get("name"))) not in self.agents:
+            raise not_found("tool", name, self.agents)
+        try:
+            return await self._call(
+                name, object_param(request.params, "arguments"), request.params.get("_meta") or {}, ctx
+            )
+        except UsageError as error:
+            return error_result(str(error))
+
+    async def _call(self, name: str, arguments: Json, meta: Json, ctx: Context) -> Json:
+        from toolbus.orchestration.run import RUN
+
+        if len(ctx.caller.via) >= MAX_DEPTH:
+            raise UsageError(f"Agents may call agents only {MAX_DEPTH} deep: {' -> '.join([*ctx.caller.via, name])}.")
+        runner, id = self.runner(), None
+        if meta.get(DETACH):
+            ctx = Context(ctx.caller, trace=ctx.trace)  # The run outlives this request.
+        elif RUN in meta:
+            id = hashlib.sha256(canonical([ctx.caller.name, meta[RUN], name, arguments])).hexdigest()[:16]
+        try:
+            earlier = id and await runner.ledger.find(id, ctx.caller.name)
+        except McpError:
+            earlier = None
+        if id and earlier:
+            await runner.resume(ctx, earlier)
+        else:
+            inputs = {
+                key: value for key, value in arguments.items() if key != "request" or key in self.agents[name].inputs
+            }
+            id = await runner.start(ctx, self.written[name], str(arguments.get("request", "")), lambda _: inputs, id)
+        if meta.get(DETACH):
+            return text_result(f"The run {id} has begun.") | {"_meta": {RUN: id}}
+        await runner.finish(id)
+        result = _as_result(await runner.ledger.show(id))
+        return result | {"_meta": result.get("_meta", {}) | {RUN: id}}
+
+
+def as_tool(agent: Definition) -> Json:
+    schema = input_schema(agent)
+    request = {"request": {"type": "string", "description": "What you want done."}}
+    tool: Json = {
+        "name": agent.name,
+        "description": agent.description or f"An agent that uses {', '.join(agent.tool_names[:20]) or 'no tools'}.",
+        "inputSchema": schema | {"properties": request | schema["properties"]},
+    }
+    if agent.output_schema and agent.output_schema.get("type") == "object":
+        tool["outputSchema"] = agent.output_schema
+    return tool
+
+
+def _as_result(run: Json) -> Json:
+    if run["state"] == "waiting":
+        text = f"The agent's run {run['id']} waits for a person: toolbus resume {run['id']}. Do not start it again."
+        return error_result(text) | {"_meta": {"toolbus/outcome": "waiting"}}
+    if run["state"] != "done":
+        return error_result(f"The agent's run {run['id']} is {run['state']}. {run['error'] or ''}")
+    output = run["output"]
+    result = text_result(output if isinstance(output, str) else encode(output).decode())
+    if run["skipped"]:
+        result["content"] += text_result(
+            "\n".join(f"Skipped {each['step']}: {each['reason']}" for each in run["skipped"])
+        )["content"]
+    return result | ({"structuredContent": output} if isinstance(output, dict) else {})

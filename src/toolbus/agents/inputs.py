@@ -1,0 +1,51 @@
+"""An agent's inputs: those that it declares, and those that its templates use."""
+
+from collections.abc import Mapping
+
+from toolbus.agents.definition import Definition
+from toolbus.catalog.entry import Entry
+from toolbus.orchestration.templates import mentions, templates_of
+from toolbus.protocol.errors import UsageError, did_you_mean
+from toolbus.protocol.schema import Schema
+from toolbus.protocol.wire import Json
+
+
+def input_schema(agent: Definition, tools: Mapping[str, Entry] = {}) -> Json:
+    """`tools`, by the names that steps use, lend their arguments' types to inputs that are not declared."""
+    texts = [*map(templates_of, agent.workflow), agent.output, agent.instructions]
+    used = mentions([texts, [prompt.arguments for prompt in agent.prompt_uses]], "inputs")
+    inferred = {name: _inferred(name, code, agent, tools) for name, code in used.items() if name not in agent.declared}
+    required = [name for name, schema in agent.declared.items() if "default" not in schema]
+    required += [name for name in inferred if "default" not in used[name] and "defined" not in used[name]]
+    return {"type": "object", "properties": agent.declared | inferred, "required": required}
+
+
+def _inferred(name: str, code: str, agent: Definition, tools: Mapping[str, Entry]) -> Json:
+    def is_it(value: object) -> bool:
+        return isinstance(value, str) and "".join(value.split()) == f"{{{{inputs.{name}}}}}"
+
+    for step in agent.workflow:
+        when, items, arguments = templates_of(step)
+        if is_it(when) or is_it(items):
+            return {"type": "boolean" if is_it(when) else "array"}
+        for key in (key for key in arguments if is_it(arguments[key])):
+            known = tools[step.tool].definition["inputSchema"].get("properties") if step.tool in tools else None
+            wanted = (known or {}).get(key)
+            options = [wanted, *wanted.get("anyOf", ())] if isinstance(wanted, dict) else []
+            return next(({"type": each["type"]} for each in options if isinstance(each, dict) and "type" in each), {})
+    return {"type": ["string", "number", "boolean"]} if is_it(code) else {}
+
+
+def filled(agent: Definition, schema: Json, given: Json) -> Json:
+    """The inputs with their defaults, or a `UsageError`. Where a model reads them and none is declared, any will do."""
+    known = schema["properties"]
+    if agent.steps is not None or agent.inputs:
+        for name in given.keys() - known.keys():
+            hint = did_you_mean(name, known) or f" It takes: {', '.join(known) or 'none'}."
+            raise UsageError(f"{agent.name} has no input {name[:100]!r}.{hint}")
+    if missing := [name for name in schema["required"] if name not in given]:
+        example = " ".join(f"-i {name}=..." for name in missing)
+        raise UsageError(f"{agent.name} needs the input {' and '.join(map(repr, missing))}. Add: {example}")
+    if problems := Schema(schema).problems(given):
+        raise UsageError(f"Invalid inputs for {agent.name}: {'; '.join(problems)}")
+    return {name: each["default"] for name, each in known.items() if "default" in each} | given

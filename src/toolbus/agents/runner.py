@@ -1,0 +1,248 @@
+"""Starting, resuming and stopping the runs of one bus."""
+
+import asyncio
+import os
+import re
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Protocol
+
+from toolbus.agents import inputs as agent_inputs
+from toolbus.agents.deciding import Decision, waiting
+from toolbus.agents.definition import Definition, parse
+from toolbus.agents.toolbox import Toolbox
+from toolbus.agents.work import Work, check
+from toolbus.bus.road import Road
+from toolbus.bus.settings import Fallback
+from toolbus.catalog.entry import Entry
+from toolbus.orchestration.journal import Journal, Superseded
+from toolbus.orchestration.learning import Learning
+from toolbus.orchestration.ledger import OVER, Ledger, state_of
+from toolbus.orchestration.models import Choice, Models, choose
+from toolbus.orchestration.run import Paused, Run, RunFailed
+from toolbus.orchestration.settings import ModelSettings
+from toolbus.protocol.endpoint import Caller, Context
+from toolbus.protocol.errors import LIMITED, McpError, UsageError
+from toolbus.protocol.wire import Json, decode, encode
+from toolbus.store.database import Store, StoreError
+from toolbus.telemetry.errors import reported
+
+if TYPE_CHECKING:
+    from toolbus.orchestration.durable import Host
+
+MAX_RUNS = 256  # At once, in one node.
+MAX_REQUEST = 1_000_000
+PULSE = 1.0  # Seconds between an attempt's signs of life, at which it also hears that it was cancelled.
+_TRACE = re.compile(r"00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+
+
+class Surroundings(Protocol):
+    """What the configuration says now."""
+
+    fallbacks: dict[str, dict[str, Fallback]]
+
+    @property
+    def model(self) -> str | ModelSettings | None: ...
+
+    def agent_of(self, entry: Entry) -> Definition | None: ...
+
+
+@dataclass
+class Attempt:
+    """What an attempt has that is not kept in the store."""
+
+    ctx: Context = field(default_factory=Context)
+    environ: Mapping[str, str] = field(default_factory=dict)  # The model's variables, from the command line's process.
+    carrying: asyncio.Task[None] | None = None
+    working: asyncio.Task[Json] | None = None
+    stopping: bool = False
+
+    def stop(self) -> None:
+        self.stopping = True
+        if self.working:
+            self.working.cancel()
+
+
+class Runner:
+    def __init__(self, store: Store, road: Road, learning: Learning, around: Surroundings) -> None:
+        self._store, self._road, self._learning, self._around = store, road, learning, around
+        self.ledger, self._models = Ledger(store), Models()
+        self._attempts: dict[tuple[str, int], Attempt] = {}
+        self._host: Host | None = None
+        self._pruned = 0.0
+
+    async def start(
+        self,
+        ctx: Context,
+        written: Json,
+        request: str,
+        inputs: Callable[[Json], Json],
+        id: str | None = None,
+        environ: Mapping[str, str] | None = None,
+    ) -> str:
+        """Check all that can be checked, and begin. `inputs` is given their schema, by which to type them."""
+        agent, attempt = parse(written, ""), Attempt(ctx, environ or {})
+        if id is not None and not re.fullmatch(r"\w[\w.-]{0,99}", id):
+            raise UsageError("A run's id must be 1 to 100 letters, digits, dots, _ or -.")
+        if len(request) > MAX_REQUEST:
+            raise UsageError(f"The request is longer than {MAX_REQUEST:,} characters. Put the bulk in a resource.")
+        self._require_room()
+        await (box := Toolbox(self._road, ctx)).fill(agent)
+        schema = agent_inputs.input_schema(agent, {name: entry for (_, name), entry in box.named.items()})
+        given = agent_inputs.filled(agent, schema, inputs(schema))
+        check(agent, box, request, given)
+        if agent.needs_model:
+            self._choice(agent, attempt)
+        task = {"agent": written, "request": request, "inputs": given, "caller": asdict(ctx.caller)}
+        trace = (
+            ctx.trace if _TRACE.fullmatch(ctx.trace or "") else f"00-{os.urandom(16).hex()}-{os.urandom(8).hex()}-01"
+        )
+        await self.ledger.add(id := id or os.urandom(5).hex(), task, str(trace))
+        self._begin(id, 1, attempt)
+        return id
+
+    async def resume(
+        self, ctx: Context, row: Any, decision: Decision | None = None, environ: Mapping[str, str] | None = None
+    ) -> None:
+        """Go on with a run, perhaps with a person's word. A run that is done stays as it is."""
+        if (state := state_of(row)) == "done" and not decision:
+            return
+        if state in (*OVER, "running"):
+            raise UsageError(f"The run {row.id!r} is {state}. See: toolbus runs {row.id}")
+        self._require_room()
+        await (journal := Journal(self._store, row.id, row.attempt + 1)).load()
+        outcome = decode(row.outcome or b"{}")
+        for key in outcome.get("retry", ()):
+            if key in journal.records:
+                journal.change(journal.records[key], state="pending", outcome=None, summary="")
+        decided = decision and decision.apply(journal)
+        if not decision:
+            journal.decide(None, "resume", outcome.get("error") or f"It was {state}.", ctx.caller.name)
+        number = await self.ledger.claim(row)
+        if decided and decided.kind == "plan" and decided.state == "failed":
+            await journal.save(state="cancelled", outcome=encode({"error": decided.summary}))
+        else:
+            await journal.save()
+            self._begin(row.id, number, Attempt(ctx, environ or {}))
+
+    def _require_room(self) -> None:
+        if len(self._attempts) >= MAX_RUNS:
+            raise McpError(LIMITED, f"{MAX_RUNS} runs are going already. Try again when some have ended.")
+
+    def _begin(self, id: str, number: int, attempt: Attempt) -> None:
+        self._attempts[id, number] = attempt
+        attempt.carrying = asyncio.create_task(self._carry(id, number))
+        attempt.carrying.add_done_callback(lambda _: self._attempts.pop((id, number), None))
+
+    async def _carry(self, id: str, number: int) -> None:
+        try:
+            if self._host is None:
+                durable = await asyncio.to_thread(import_module, "toolbus.orchestration.durable")
+                self._host = self._host or durable.Host(self._store, self.execute, MAX_RUNS)
+            await self._host.carry(id, number)
+            if time.time() - self._pruned > 3600:
+                self._pruned = time.time()
+                await self.ledger.prune()
+        except Exception as error:
+            outcome = encode({"error": reported(error, "The run could not go on").message})
+            with suppress(Superseded, StoreError):
+                await Journal(self._store, id, number).save(state="stopped", outcome=outcome)
+
+    async def execute(self, id: str, number: int) -> None:
+        """One attempt at a run, which this process holds."""
+        attempt, journal = self._attempts.get((id, number)) or Attempt(), Journal(self._store, id, number)
+        row, _ = await asyncio.gather(self.ledger.find(id), journal.load())
+        attempt.working = working = asyncio.create_task(self._outcome(row, journal, attempt))
+        if attempt.stopping:
+            working.cancel()
+        with suppress(Superseded):
+            try:
+                while not (await asyncio.wait([working], timeout=PULSE))[0]:
+                    with suppress(StoreError):
+                        await journal.save(seen=time.time())
+            finally:
+                working.cancel()
+                await asyncio.wait([working])
+            outcome = {"state": "stopped"} if working.cancelled() else working.result()
+            tokens = [sum(record.tokens[side] for record in journal.records.values()) for side in (0, 1)]
+            await journal.save(state=outcome.pop("state"), outcome=encode(outcome | {"tokens": tokens}))
+
+    async def _outcome(self, row: Any, journal: Journal, attempt: Attempt) -> Json:
+        """Where the run got to."""
+        try:
+            work = await self._work(decode(row.task), row.trace, journal, attempt)
+        except UsageError as error:
+            return {"state": "failed", "error": str(error)}
+        run = work.run
+        try:
+            async with asyncio.timeout((run.ctx.deadline or 0) - time.monotonic()):
+                outcome = {"state": "done", "output": await work.output()}
+        except Paused:
+            outcome = {"state": "waiting", "waiting": waiting(journal)}
+        except TimeoutError:
+            outcome = {"state": "failed", "error": f"The time ran out. `budget.time` is {run.budget.time:g} seconds."}
+        except (RunFailed, UsageError) as error:
+            outcome = {"state": "failed", "error": str(error), "retry": getattr(error, "retry", ())}
+        await journal.save()
+        if run.how.learn:
+            with suppress(StoreError):
+                await self._learning.learn_from(run, outcome["state"] == "done", work.plan)
+        return outcome | {"skipped": [{"step": key, "reason": why} for key, why in run.skipped.items()]}
+
+    async def _work(self, task: Json, trace: str, journal: Journal, attempt: Attempt) -> Work:
+        agent, around = parse(task["agent"], ""), self._around
+        ctx = replace(attempt.ctx, caller=_starter(task["caller"], attempt.ctx.caller), trace=trace, headers=None)
+        await (box := Toolbox(self._road, ctx)).fill(agent)
+        deadline = min(ctx.deadline or float("inf"), time.monotonic() + agent.budget.time)
+        ctx = replace(ctx, caller=await box.caller(agent, around.agent_of, around.fallbacks), deadline=deadline)
+        budget = replace(agent.budget, steps=agent.budget.steps or (50 if agent.steps is None else 10_000))
+        given = task["request"], task["inputs"], box.tools, around.fallbacks
+        run = Run(journal, self._road, ctx, *given, agent.orchestration, budget, agent.on_error)
+
+        async def connect() -> tuple[Choice, Any]:
+            return (choice := self._choice(agent, attempt)), await self._models.get(choice)
+
+        return Work(agent, box, run, self._learning, connect)
+
+    def _choice(self, agent: Definition, attempt: Attempt) -> Choice:
+        environ = {**os.environ, **attempt.environ}
+        return choose(agent.model or environ.get("TOOLBUS_MODEL") or self._around.model, environ)
+
+    def _held(self, id: str | None) -> list[Attempt]:
+        return [attempt for (run, _), attempt in self._attempts.items() if id in (None, run)]
+
+    async def settled(self, id: str, patience: float | None) -> bool:
+        """Wait a while for this process's attempt at a run to end. False if it has none."""
+        if carrying := [attempt.carrying for attempt in self._held(id) if attempt.carrying]:
+            await asyncio.wait(carrying, timeout=patience)
+        return bool(carrying)
+
+    async def finish(self, id: str) -> None:
+        """Wait for this process's attempt at a run. Whoever stops waiting stops the run."""
+        try:
+            await self.settled(id, None)
+        finally:
+            await self.stop(id)
+
+    async def stop(self, id: str | None = None) -> None:
+        """Interrupt this process's attempt at a run, or at all. Such a run can be resumed."""
+        for attempt in (held := self._held(id)):
+            attempt.stop()
+        if held:
+            await asyncio.wait([attempt.carrying for attempt in held if attempt.carrying])
+
+    async def close(self) -> None:
+        await self.stop()
+        await self._models.close()
+        if self._host:
+            self._host.close()
+
+
+def _starter(kept: Json, resumer: Caller) -> Caller:
+    """A run goes on as whoever started it, with the roles that they have now if they resume it themselves."""
+    only = None if kept["only"] is None else frozenset(kept["only"])
+    roles = resumer.roles if resumer.name == kept["name"] else tuple(kept["roles"])
+    return Caller(kept["name"], roles, only, tuple(kept["via"]), kept["claims"])

@@ -1,0 +1,141 @@
+"""An agent's work in one run: a workflow, or a strategy with a model."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from toolbus.agents.definition import Definition, Prompt
+from toolbus.agents.toolbox import Toolbox
+from toolbus.orchestration import templates
+from toolbus.orchestration.graph import Graph, Walk, checked, reviewed, together
+from toolbus.orchestration.learning import Learning
+from toolbus.orchestration.run import Run, RunFailed, StepFailed
+from toolbus.protocol.endpoint import Request
+from toolbus.protocol.errors import McpError, UsageError, did_you_mean
+from toolbus.protocol.results import Result
+from toolbus.protocol.revisions import GET, PROMPT, READ, TOOL
+from toolbus.protocol.schema import Schema
+from toolbus.protocol.wire import Json
+
+if TYPE_CHECKING:
+    from toolbus.orchestration.models import Choice
+    from toolbus.orchestration.strategies import Strategies
+
+
+def check(agent: Definition, box: Toolbox, request: str, inputs: Json) -> None:
+    """Raise a `UsageError` for what is sure to go wrong."""
+    named = {name: entry for (noun, name), entry in box.named.items() if noun == TOOL.noun}
+    problems = Graph(agent.workflow, _in_order(agent)).problems(named)
+    ids = [step.id for step in agent.workflow]
+    unknown = (id for id in templates.mentions(agent.output, "steps") if id not in ids)
+    problems += [f"output: there is no step {id!r}.{did_you_mean(id, ids)}" for id in unknown]
+    try:
+        templates.check(agent.output)
+        for prompt in agent.prompt_uses:
+            _prompt_arguments(prompt, box, request, inputs)
+    except (templates.TemplateError, UsageError) as error:
+        problems.append(str(error))
+    if agent.steps is None and not (request.strip() or inputs or agent.instructions or agent.prompts):
+        problems.append("It needs a request: say what you want done.")
+    if problems:
+        raise UsageError(f"{agent.name} cannot run. {' '.join(problems[:10])}")
+
+
+def _in_order(agent: Definition) -> bool:
+    return agent.orchestration.strategy != "parallel"
+
+
+def _prompt_arguments(prompt: Prompt, box: Toolbox, request: str, inputs: Json) -> dict[str, str]:
+    """Those that are written, then inputs of the same name. If one that is required is left, it is the request."""
+    known = {each["name"]: each for each in box.named[PROMPT.noun, prompt.id].definition.get("arguments") or ()}
+    for name in prompt.arguments.keys() - known.keys():
+        raise UsageError(f"The prompt {prompt.id} has no argument {name!r}.{did_you_mean(name, known)}")
+    given = {name: inputs[name] for name in known if name in inputs}
+    given |= templates.render(prompt.arguments, {"request": request, "inputs": inputs})
+    missing = [name for name, each in known.items() if each.get("required") and name not in given]
+    if len(missing) > bool(request):
+        raise UsageError(
+            f"The prompt {prompt.id} needs {', '.join(missing)}. Give each as an input: -i {missing[0]}=..."
+        )
+    return {name: templates.as_text(value) for name, value in given.items()} | dict.fromkeys(missing, request)
+
+
+class Work:
+    def __init__(
+        self,
+        agent: Definition,
+        box: Toolbox,
+        run: Run,
+        learning: Learning,
+        connect: Callable[[], Awaitable[tuple["Choice", Any]]],
+    ) -> None:
+        self._agent, self._box, self.run, self._learning, self._connect = agent, box, run, learning, connect
+        self._schema = Schema(agent.output_schema) if agent.output_schema else None
+        self.plan: list[Json] | None = None
+
+    async def output(self) -> Any:
+        if self._agent.steps is None:
+            strategies = await self._strategies()
+            output = await strategies.fulfil()
+            self.plan = strategies.plan
+            return output
+        try:
+            return await self._workflow()
+        except StepFailed as failure:
+            if not self._agent.needs_model:
+                raise
+            return await (await self._strategies()).recover(failure)
+
+    async def _workflow(self) -> Any:
+        agent, run = self._agent, self.run
+        ids = [self._box.named[TOOL.noun, step.tool].id for step in agent.workflow]
+        written = [step | {"tool": id} for step, id in zip(agent.steps, ids, strict=True)]
+        graph = await reviewed(run, "@plan", written, partial(checked, run, in_order=_in_order(agent)))
+        views = await Walk(run, graph).all()
+        last: Json = next((views[step.id] for step in reversed(graph.steps) if not views[step.id]["skipped"]), {})
+        output = last.get("data" if self._schema else "text", "")
+        try:
+            if agent.output is not None:
+                output = templates.render(agent.output, {"request": run.request, "inputs": run.inputs, "steps": views})
+        except templates.TemplateError as error:
+            raise RunFailed(f"The steps have run, but not the output: {error}") from None
+        if self._schema and (problems := self._schema.problems(output)):
+            raise RunFailed(f"The output does not fit `output_schema`: {'; '.join(problems)}")
+        return output
+
+    async def _strategies(self) -> "Strategies":
+        context = await self._context()
+        choice, model = await self._connect()
+        from toolbus.orchestration.strategies import Strategies
+        from toolbus.orchestration.talk import Mind
+
+        mind = Mind(self.run, choice, model, self._schema)
+        scope = {"request": self.run.request, "inputs": self.run.inputs}
+        try:
+            instructions = templates.as_text(templates.render(self._agent.instructions, scope, plain=True))
+        except templates.TemplateError as error:
+            raise RunFailed(f"instructions: {error}") from None
+        mind.brief([instructions, *context["prompts"]], context["resources"])
+        if self.run.how.learn:
+            await self._learning.of(self.run.ctx.caller.name)
+        return Strategies(mind, self._learning)
+
+    async def _context(self) -> Json:
+        """The prompts and resources, as they were when the run first read them."""
+        agent, run = self._agent, self.run
+        if (record := run.journal.open("@context", "note")).state != "done":
+            prompts, resources = [""] * len(agent.prompts), dict.fromkeys(agent.context.resources, "")
+
+            async def load(into: Any, key: Any, name: str, request: Request) -> None:
+                try:
+                    into[key] = Result(await run.road.handle(request, run.ctx)).text or "(It holds no text.)"
+                except McpError as error:
+                    raise RunFailed(f"{name} cannot be loaded: {error.message}") from None
+
+            jobs = [load(resources, uri, uri, Request(READ, {"uri": uri})) for uri in resources]
+            for index, prompt in enumerate(agent.prompt_uses):
+                params = {"name": prompt.id, "arguments": _prompt_arguments(prompt, self._box, run.request, run.inputs)}
+                jobs.append(load(prompts, index, prompt.id, Request(GET, params)))
+            await together(jobs)
+            run.journal.change(record, state="done", result={"prompts": prompts, "resources": resources})
+        return dict(record.result)

@@ -1,0 +1,73 @@
+"""An agent as a library."""
+
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+from toolbus.agents.definition import read
+from toolbus.app.bus import Bus
+from toolbus.protocol.endpoint import Context
+from toolbus.protocol.errors import UsageError
+from toolbus.protocol.wire import Json
+
+Source = Bus | str | PathLike[str] | Json
+
+
+class Outcome(dict[str, Any]):
+    """A run as the `run` operation gives it, with shortcuts to its usual parts."""
+
+    @property
+    def id(self) -> str:
+        return str(self["id"])
+
+    @property
+    def state(self) -> str:
+        """`done`, `waiting`, `failed`, `stopped` or `cancelled`."""
+        return str(self["state"])
+
+    @property
+    def output(self) -> Any:
+        """Its answer. If it has none, this raises an error that says why."""
+        if self.state != "done":
+            raise UsageError(f"The run {self.id} is {self.state}. {self['error'] or ''}".strip())
+        return self["output"]
+
+
+@dataclass(frozen=True)
+class Agent:
+    """`bus` is an open bus, or the configuration of one to open for each run."""
+
+    written: Json
+    bus: Source
+
+    @classmethod
+    def from_file(cls, path: str | PathLike[str], bus: Source = "toolbus.yaml") -> Self:
+        return cls(read(Path(path)), bus)
+
+    async def run(self, request: str = "", inputs: Json | None = None, *, id: str | None = None) -> Outcome:
+        """Run until it ends, or waits for a person."""
+        async with AsyncExitStack() as stack:
+            bus = await self._open(stack)
+            runner = bus.node.agents.runner
+            id = await runner.start(Context(bus._caller), self.written, request, lambda _: inputs or {}, id)
+            return await _outcome(bus, id)
+
+    async def resume(self, id: str, verdict: str | None = None, **decision: Any) -> Outcome:
+        """Go on with a run. With a verdict, the other arguments are those of the `decide` operation."""
+        async with AsyncExitStack() as stack:
+            bus = await self._open(stack)
+            await (
+                bus.operate("decide", id=id, verdict=verdict, **decision) if verdict else bus.operate("resume", id=id)
+            )
+            return await _outcome(bus, id)
+
+    async def _open(self, stack: AsyncExitStack) -> Bus:
+        return self.bus if isinstance(self.bus, Bus) else await stack.enter_async_context(Bus.from_config(self.bus))
+
+
+async def _outcome(bus: Bus, id: str) -> Outcome:
+    runner = bus.node.agents.runner
+    await runner.finish(id)
+    return Outcome(await runner.ledger.show(id))

@@ -1,0 +1,182 @@
+"""The commands that run agents, and look after their runs."""
+
+import asyncio
+import os
+import re
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from toolbus.cli import watching
+from toolbus.cli.reaching import HERE, Json, Operate, Where, operate, reach
+from toolbus.cli.showing import fail, note, say, show_json, summary, table
+from toolbus.orchestration.models import VARIABLES
+from toolbus.protocol.wire import decode
+from toolbus.server import running
+from toolbus.text.documents import read_text
+
+RunId = Annotated[str, Parameter(help="The run's id.")]
+NewId = Annotated[str | None, Parameter(help="An id for the run. Default: a random one.")]
+Review = Annotated[bool, Parameter(help="Show the plan, and wait for a yes before any of it runs.")]
+Reason = Annotated[str, Parameter(help="Why, for the record.")]
+
+
+def run(
+    file: Annotated[Path, Parameter(help="The agent's YAML or JSON file.")],
+    /,
+    *request: Annotated[str, Parameter(help="What you want done.")],
+    input: Annotated[tuple[str, ...], Parameter(name=["--input", "-i"], help="An input, as key=value.")] = (),
+    id: NewId = None,
+    review: Review = False,
+    json: Json = False,
+    where: Where = HERE,
+) -> None:
+    environ = _environ(*re.findall(r"\$\{(\w+)\}", read_text(file)))
+    given = {"file": str(file.absolute()), "request": " ".join(request), "words": input, "id": id, "review": review}
+    _follow(where, json, environ, lambda operations: operations("start_file", environ=environ, **given))
+
+
+def ask(
+    *request: Annotated[str, Parameter(help="What you want done.")],
+    id: NewId = None,
+    review: Review = False,
+    json: Json = False,
+    where: Where = HERE,
+) -> None:
+    if not request:
+        fail("Say what you want done, as in: toolbus ask 'what changed in this repository today?'")
+    given = {"request": " ".join(request), "id": id, "review": review, "environ": _environ()}
+    _follow(where, json, _environ(), lambda operations: operations("start_file", **given))
+
+
+def resume(
+    id: RunId,
+    /,
+    *,
+    approve: Annotated[bool, Parameter(help="Let the waiting plan or step run.")] = False,
+    edit: Annotated[str | None, Parameter(help="Let it run with these steps or arguments instead, as JSON.")] = None,
+    reject: Annotated[bool, Parameter(help="Refuse it.")] = False,
+    done: Annotated[bool, Parameter(help="The write that was in flight did happen.")] = False,
+    retry: Annotated[bool, Parameter(help="It did not happen: make it again.")] = False,
+    result: Annotated[str | None, Parameter(help="With --done: its result, for the steps that use it.")] = None,
+    step: Annotated[str | None, Parameter(help="Which step, if several wait.")] = None,
+    reason: Reason = "",
+    json: Json = False,
+    where: Where = HERE,
+) -> None:
+    flags = {"approve": approve, "edit": edit is not None, "reject": reject, "done": done, "retry": retry}
+    if len(verdicts := [name for name, given in flags.items() if given]) > 1:
+        fail(f"Give only one of --{' and --'.join(verdicts)}.")
+    try:
+        value = result if edit is None else decode(edit.encode())
+    except ValueError as error:
+        fail(f"--edit is not valid JSON: {error}.")
+    environ = _environ()
+
+    async def begin(operations: Operate) -> Any:
+        if not verdicts or (await operations("run", id=id))["state"] in ("stopped", "failed"):
+            run = await operations("resume", id=id, environ=environ)
+            if not (done or retry or reject):  # A yes is only ever to something that has been shown.
+                return run
+            while (await operations("run", id=id, wait=30))["state"] == "running":
+                pass
+        decision = {"verdict": verdicts[0], "step": step, "reason": reason, "value": value}
+        return await operations("decide", id=id, environ=environ, **decision)
+
+    _follow(where, json, environ, begin)
+
+
+def _environ(*more: str) -> dict[str, str]:
+    """The model's variables, which a node that is running already may not have."""
+    return {name: os.environ[name] for name in (*VARIABLES, *more) if name in os.environ}
+
+
+def _follow(where: Where, json: bool, environ: dict[str, str], begin: Callable[[Operate], Awaitable[Any]]) -> None:
+    async def following() -> Any:
+        async with reach(where) as operations:
+            id = (await begin(operations))["id"]
+            watcher = asyncio.create_task(watching.follow(operations, id, environ))
+            running.on_stop_signal(watcher.cancel)
+            with suppress(asyncio.CancelledError):
+                await watcher
+            return await operations("interrupt" if watcher.cancelled() else "run", id=id)
+
+    with redirect_stdout(sys.stderr):  # A server in this process may print.
+        run = running.run(following())
+    if json:
+        show_json(run)
+    elif run["state"] == "done":
+        watching.show_output(run["output"])
+    watching.show_ending(run, where)
+    if run["state"] != "done":
+        sys.exit(1)
+
+
+def runs(
+    id: Annotated[str | None, Parameter(help="Show this run, with its steps and decisions.")] = None,
+    /,
+    *,
+    step: Annotated[str | None, Parameter(help="Print this step's whole arguments and result, as JSON.")] = None,
+    state: Annotated[str | None, Parameter(help="Only runs in this state, such as waiting.")] = None,
+    n: Annotated[int, Parameter(name=["-n", "--limit"], help="How many to list.")] = 20,
+    json: Json = False,
+    where: Where = HERE,
+) -> None:
+    if id and step:
+        return show_json(operate(where, "run_step", id=id, step=step))
+    found = operate(where, "run", id=id) if id else operate(where, "runs", limit=n, state=state)
+    if json:
+        show_json(found)
+    elif id:
+        watching.show_run(found, where)
+    elif found:
+        rows = [
+            (
+                *(run[key] for key in ("id", "agent", "state", "caller")),
+                _date(run["started"]),
+                summary(run["request"], 60),
+            )
+            for run in found
+        ]
+        table(["RUN", "AGENT", "STATE", "CALLER", "STARTED", "REQUEST"], rows)
+    else:
+        note("There are no runs. Start one with: toolbus run AGENT.yaml")
+
+
+def _date(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
+
+
+def cancel(id: RunId, /, *, reason: Reason = "", json: Json = False, where: Where = HERE) -> None:
+    run = operate(where, "cancel", id=id, reason=reason)
+    show_json(run) if json else note(f"The run {id} is cancelled.")
+
+
+def learned(
+    *,
+    reset: Annotated[bool, Parameter(help="Forget it all.")] = False,
+    json: Json = False,
+    where: Where = HERE,
+) -> None:
+    if reset:
+        operate(where, "forget")
+        return note("Everything that runs had taught is forgotten.")
+    found = operate(where, "learned")
+    if json:
+        return show_json(found)
+    if not any(found.values()):
+        return note("Nothing yet. Runs teach which tools suit which requests, and which are reliable.")
+    tools = [
+        (each["id"], each["calls"], f"{each['failing']:.0%}", f"{each['seconds']:.2f}s") for each in found["tools"]
+    ]
+    table(["TOOL", "CALLS", "FAILING", "TAKES"], tools)
+    say()
+    table(["TOOL", "THEN", "TIMES"], [(each["tool"], each["then"], each["times"]) for each in found["follows"]])
+    say()
+    requests = [each for each in found["requests"] if each["request"]]
+    table(["REQUEST", "TOOLS"], [(summary(each["request"], 60), ", ".join(each["tools"])) for each in requests])

@@ -1,0 +1,126 @@
+"""A run on the terminal: its progress, its questions and its ending."""
+
+import asyncio
+import os
+import shlex
+import sys
+import threading
+from concurrent.futures import Future
+from typing import Any
+
+from toolbus.cli.reaching import Operate, Where
+from toolbus.cli.showing import inert, note, say, summary, table
+from toolbus.protocol.errors import McpError, UsageError
+from toolbus.protocol.wire import Json, decode, encode
+
+_ANSWERS = {
+    "approve": ("y", "yes"),
+    "edit": ("e", "edit"),
+    "reject": ("n", "no"),
+    "done": ("d", "done"),
+    "retry": ("r", "retry"),
+}
+
+
+async def follow(operations: Operate, id: str, environ: dict[str, str]) -> None:
+    """Show each step as it begins and ends, and put the run's questions to a person, until it can go no further."""
+    revision, shown = 0, dict[str, str]()
+    note(f"run {id}")
+    while True:
+        run = await operations("run", id=id, since=revision, wait=0.1)
+        revision = run["revision"]
+        for step in run["steps"]:
+            why = "" if step["state"] == "done" else summary(step["summary"], 200)
+            line = f"  {step['state']:8} {step['id']}  {step['tool'] or 'model'}  {_took(step)} {why}".rstrip()
+            if step["kind"] != "plan" and step["state"] not in ("pending", "ready") and line != shown.get(step["id"]):
+                shown[step["id"]] = line
+                note(line)
+        if run["state"] == "running":
+            continue
+        asking = [each for each in run["waiting"] if each["question"] != "approval"]
+        if not (asking and sys.stdin and sys.stdin.isatty() and (decision := await _decision(asking[0]))):
+            return
+        try:
+            await operations("decide", id=id, step=asking[0]["step"], environ=environ, **decision)
+        except (UsageError, McpError) as error:
+            note(f"error: {error}")
+
+
+async def _decision(asked: Json) -> Json | None:
+    """Only an explicit answer is one. Any other leaves the run waiting."""
+    _show_question(asked)
+    typed = await _line(" / ".join(f"[{_ANSWERS[each][1][0]}]{_ANSWERS[each][1][1:]}" for each in asked["choices"]))
+    verdict = next((each for each in asked["choices"] if typed.lower() in _ANSWERS[each]), None)
+    if verdict == "edit":
+        try:
+            return {"verdict": verdict, "value": decode((await _line("Instead, as JSON on one line")).encode())}
+        except ValueError as error:
+            note(f"That is not valid JSON: {error}.")
+            return await _decision(asked)
+    return verdict and {"verdict": verdict, "reason": await _line("Why (optional)") if verdict == "reject" else ""}
+
+
+async def _line(prompt: str) -> str:
+    print(f"{prompt}: ", end="", file=sys.stderr, flush=True)
+    line: Future[str] = Future()
+    # Neither a thread of the loop's nor stdin's buffer, since Ctrl-C would have to wait for those.
+    threading.Thread(target=lambda: line.set_result(os.read(0, 2**20).decode(errors="replace")), daemon=True).start()
+    return (await asyncio.shield(asyncio.wrap_future(line))).strip()
+
+
+def _show_question(asked: Json) -> None:
+    note(f"{asked['step']}: {asked['why']}")
+    for each in asked["arguments"] if asked["question"] == "plan" else [asked["arguments"]]:
+        note(f"  {asked['tool'] or ''} {encode(each).decode()}")
+
+
+def _took(timed: Json) -> str:
+    return f"{timed['ended'] - timed['started']:.2f}s" if timed["started"] and timed["ended"] else ""
+
+
+def show_output(output: Any) -> None:
+    text = (output if isinstance(output, str) else encode(output).decode()).removesuffix("\n")
+    if text:  # Into a file or a pipe it goes unchanged.
+        sys.stdout.buffer.write(f"{inert(text) if sys.stdout.isatty() else text}\n".encode())
+        sys.stdout.flush()
+
+
+def show_ending(run: Json, where: Where) -> None:
+    for each in run["skipped"]:
+        note(f"skipped {each['step']}: {each['reason']}")
+    if run["error"]:
+        note(f"error: {run['error']}")
+    calls = sum(step["kind"] == "step" and step["started"] is not None for step in run["steps"])
+    tokens = [sum(step["tokens"][side] for step in run["steps"]) for side in (0, 1)]
+    spent = f", {tokens[0]:,} tokens in and {tokens[1]:,} out" if any(tokens) else ""
+    after = f" after {took}" if (took := _took(run)) else ""
+    note(f"{run['state']}{after}: {calls} tool call{'s' * (calls != 1)}{spent}")
+    command = shlex.join(["toolbus", "resume", run["id"], *(["-c", where.config] if where.config else [])])
+    for asked in run["waiting"]:
+        _show_question(asked)
+        which = f" --step {shlex.quote(asked['step'])}" if len(run["waiting"]) > 1 else ""
+        choices = "" if asked["question"] == "approval" else f"{which} --{' | --'.join(asked['choices'])}"
+        note(f"To go on: {command}{choices.replace('--edit', '--edit JSON')}")
+    if run["state"] in ("stopped", "failed"):
+        note(f"To go on: {command}")
+
+
+def show_run(run: Json, where: Where) -> None:
+    say(f"{run['id']}: {run['agent']}, {run['state']}, for {run['caller']}, trace {run['trace']}")
+    if run["request"]:
+        say(f"request: {run['request']}")
+    say()
+    steps = []
+    for each in run["steps"]:
+        what = each["id"], each["tool"] or each["kind"], each["state"], ", ".join(each["needs"])
+        steps.append((*what, _took(each), sum(each["tokens"]) or "", summary(each["summary"], 60)))
+    table(["STEP", "TOOL", "STATE", "NEEDS", "TOOK", "TOKENS", "RESULT"], steps)
+    if decisions := [
+        (each["decision"], each["step"], each["by"] or "the agent", each["reason"]) for each in run["decisions"]
+    ]:
+        say()
+        table(["DECISION", "ABOUT", "BY", "REASON"], decisions)
+    say()
+    if run["state"] == "done":
+        show_output(run["output"])
+    show_ending(run, where)

@@ -1,0 +1,94 @@
+"""Each attempt at a run is a DBOS workflow, which is what lets a queue hand runs to other processes.
+
+Its steps are checkpointed in the journal and not as DBOS steps, which are replayed by position and run again if they
+were cut off. The workflow is synchronous and hands over to the node's loop, since an async one would replace that
+loop's thread pool. DBOS is one to a process, so several open buses share the first one's.
+"""
+
+import asyncio
+import contextvars
+import json
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from dbos import DBOS, DBOSConfig, Serializer, SetWorkflowID
+
+from toolbus.orchestration.ledger import executor_id
+from toolbus.store.database import Store
+
+_hosts: dict[int, "Host"] = {}
+_launching = threading.Lock()
+_database: list[str] = []
+
+
+class _AsJson(Serializer):
+    def serialize(self, data: Any) -> str:
+        return json.dumps(data, default=repr)
+
+    def deserialize(self, serialized_data: str) -> Any:
+        return json.loads(serialized_data)
+
+    def name(self) -> str:
+        return "json"
+
+
+def launch(store: Store) -> None:
+    """Start DBOS on the store's PostgreSQL, or on a SQLite file beside the store's."""
+    url = store.engine.url
+    if store.engine.name == "sqlite":
+        url = url.set(database=str(Path(str(url.database)).with_name("workflows.db")))
+    address = url.render_as_string(hide_password=False)
+    if _database == [address]:
+        return
+    config: DBOSConfig = {
+        "name": "toolbus",
+        "system_database_url": address,
+        "executor_id": executor_id(os.getpid()),  # Processes that share an id take over each other's live runs.
+        "application_version": "1",  # Otherwise any edit to the code strands the runs that are queued.
+        "serializer": _AsJson(),
+        "log_level": "CRITICAL",
+    }
+    if _database:
+        DBOS.destroy()
+    DBOS(config=config)
+    store.transact(lambda _: DBOS.launch())  # SQLite's write lock keeps two first launches from migrating at once.
+    _database[:] = [address]
+
+
+@DBOS.workflow(name="attempt")
+def attempt(run: str, number: int, host: int = 0) -> None:
+    """Carry a run as far as it will go, on the given bus of this process or else on its first."""
+    chosen = _hosts.get(host) or next(iter(_hosts.values()))
+    work = chosen.execute(run, number)
+    # A context of its own, lest an agent that this one calls be taken for a step of this workflow.
+    contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, chosen.loop).result()
+
+
+class Host:
+    """One bus's use of DBOS."""
+
+    def __init__(self, store: Store, execute: Callable[[str, int], Coroutine[Any, Any, None]], most: int) -> None:
+        self._store, self.execute, self.loop = store, execute, asyncio.get_running_loop()
+        self._threads = ThreadPoolExecutor(most, "toolbus-run")
+
+    def open(self) -> None:
+        with _launching:
+            if not _hosts:
+                launch(self._store)
+            _hosts[id(self)] = self
+
+    async def carry(self, run: str, number: int) -> None:
+        def work() -> None:
+            self.open()
+            with SetWorkflowID(f"{run}#{number}.{os.urandom(4).hex()}"):
+                attempt(run, number, id(self))
+
+        await self.loop.run_in_executor(self._threads, work)
+
+    def close(self) -> None:
+        _hosts.pop(id(self), None)
+        self._threads.shutdown(wait=False)

@@ -1,0 +1,235 @@
+"""What runs teach: which tools suit which requests, which follow which, and which are reliable and quick.
+
+Requests and plans belong to their caller, and only that caller's searches and runs draw on them. Reputations hold
+nothing of any request, and are shared.
+"""
+
+import heapq
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from itertools import groupby, pairwise
+from typing import TYPE_CHECKING, Any
+
+import sqlalchemy as sa
+
+from toolbus.bus.fallback import ANSWERED_BY
+from toolbus.protocol.wire import Json, decode, encode
+from toolbus.store.database import Store
+from toolbus.store.run_tables import lessons, reputations
+
+if TYPE_CHECKING:
+    from toolbus.orchestration.run import Run
+
+MAX_LESSONS = 2000  # For each caller. The oldest go first.
+MAX_PLAN = 8000
+REFRESH = 2.0  # Seconds before another process's lessons are looked for.
+NEIGHBOURS = 10
+SUITS = 0.8  # The boost of a tool that served this very request.
+UNRELIABLE = 0.3  # What a tool that always fails loses.
+ALIKE = 0.5  # How like an earlier request one must be for that plan to be offered.
+WEIGHT = 0.1  # Of the latest call in a moving average.
+HALF_LIFE = 7 * 86400  # Of a failure, so that a tool which is shunned gets another chance.
+_TELLING = ("ok", "error", "failed", "unavailable", "unknown")  # A refusal or a bad argument is not the tool's fault.
+
+
+@dataclass
+class Lesson:
+    request: str
+    tools: list[str]  # In the order in which they worked.
+    terms: list[str]
+    plan: list[Json] | None = None
+
+
+class History:
+    """One caller's lessons, indexed."""
+
+    def __init__(self) -> None:
+        self.lessons: dict[float, Lesson] = {}
+        self.follows: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._holding: defaultdict[str, set[float]] = defaultdict(set)
+        self.checked = -math.inf
+
+    def add(self, at: float, lesson: Lesson) -> None:
+        if at not in self.lessons:
+            self.lessons[at] = lesson
+            for term in lesson.terms:
+                self._holding[term].add(at)
+            for first, then in _pairs(lesson):
+                self.follows[first][then] += 1
+
+    def drop(self, at: float) -> None:
+        lesson = self.lessons.pop(at)
+        for term in lesson.terms:
+            self._holding[term].remove(at)
+            if not self._holding[term]:
+                del self._holding[term]
+        for first, then in _pairs(lesson):
+            self.follows[first] -= Counter([then])
+
+    def alike(self, request: str) -> list[tuple[float, Lesson]]:
+        """The nearest lessons, by the cosine of their terms, in which the rare count most."""
+        if not self.lessons:
+            return []
+        terms, shared = terms_of(request), defaultdict[float, float](float)
+        for term in terms:
+            weight = self._weight(term)
+            for at in self._holding.get(term, ()):
+                shared[at] += weight
+        own = sum(map(self._weight, terms))
+        near = heapq.nlargest(3 * NEIGHBOURS, shared, key=lambda at: (shared[at], at))
+        scored = [(shared[at] / math.sqrt(own * sum(map(self._weight, self.lessons[at].terms))), at) for at in near]
+        return [(likeness, self.lessons[at]) for likeness, at in heapq.nlargest(NEIGHBOURS, scored)]
+
+    def _weight(self, term: str) -> float:
+        return math.log(1 + (len(self.lessons) + 10) / (len(self._holding.get(term, ())) + 1))
+
+    def suited(self, request: str) -> dict[str, float]:
+        boost: dict[str, float] = {}
+        for likeness, lesson in self.alike(request):
+            for tool in lesson.tools:
+                boost.setdefault(tool, SUITS * likeness)
+        return boost
+
+    def usually_after(self, tool: str) -> str | None:
+        after = self.follows.get(tool) or Counter()
+        return next((then for then, count in after.most_common(1) if count > 1 and 2 * count > after.total()), None)
+
+    def plan_for(self, request: str, usable: Container[str]) -> Lesson | None:
+        fitting = (lesson for likeness, lesson in self.alike(request) if likeness >= ALIKE and lesson.plan)
+        return next((each for each in fitting if all(step["tool"] in usable for step in each.plan or ())), None)
+
+
+def terms_of(request: str) -> list[str]:
+    from toolbus.text import keywords
+
+    return list(dict.fromkeys(keywords(request[:2000])))
+
+
+def _pairs(lesson: Lesson) -> set[tuple[str, str]]:
+    return {(first, then) for first, then in pairwise(lesson.tools) if first != then}
+
+
+class Learning:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._histories: defaultdict[str, History] = defaultdict(History)
+        self.reputations: dict[str, Any] = {}
+
+    async def of(self, caller: str) -> History:
+        """A caller's history. Reading it also brings the reputations up to date."""
+        history, theirs = self._histories[caller], lessons.c.caller == caller
+        if time.monotonic() - history.checked > REFRESH:
+            # Another process may commit a lesson a little after it dated it.
+            recent = sa.select(lessons).where(theirs, lessons.c.at > max(history.lessons, default=0) - REFRESH)
+            queries = sa.select(sa.func.min(lessons.c.at)).where(theirs), recent, sa.select(reputations)
+            [(oldest,)], new, known = await self._store.read(lambda db: [db.execute(each).all() for each in queries])
+            for at in [at for at in history.lessons if oldest is None or at < oldest]:
+                history.drop(at)
+            for row in new:
+                if row.at not in history.lessons:
+                    history.add(row.at, Lesson(**decode(row.lesson)))
+            self.reputations, history.checked = {row.tool: row for row in known}, time.monotonic()
+        return history
+
+    async def boost(self, caller: str, request: str) -> dict[str, float]:
+        """What to add to each tool's score in a search."""
+        boost = (await self.of(caller)).suited(request)
+        for tool in self.reputations:
+            if (risk := self.risk(tool)) > 0.02:
+                boost[tool] = boost.get(tool, 0) - UNRELIABLE * risk
+        return boost
+
+    def risk(self, tool: str) -> float:
+        """About how often it has failed of late. A tool never tried has no risk, so it gets its turn."""
+        known = self.reputations.get(tool)
+        return known.failures * 0.5 ** ((time.time() - known.at) / HALF_LIFE) if known else 0
+
+    def warning(self, tool: str) -> str:
+        return " (It has often failed of late.)" if self.risk(tool) > 0.25 else ""
+
+    def order(self, ids: list[str]) -> list[str]:
+        """Equivalent tools, the most promising first. Ten times slower counts as failing one call in fifty more."""
+
+        def cost(id: str) -> float:
+            seconds = known.seconds if (known := self.reputations.get(id)) else 0
+            return round(self.risk(id) + 0.02 * math.log10(1 + seconds / 0.1), 3)
+
+        return sorted(ids, key=cost)
+
+    def rank_equivalents(self, ids: list[str], fallbacks: Mapping[str, Iterable[str]]) -> list[str]:
+        """Let tools that have one name, or stand in for one another, swap places according to their reputations."""
+        leaders = {other: id for id, others in fallbacks.items() for other in others if other not in fallbacks}
+        kinds = [leaders.get(id, id).partition(":")[2] for id in ids]
+        ranked = {
+            kind: iter(self.order([id for id, its in zip(ids, kinds, strict=True) if its == kind])) for kind in kinds
+        }
+        return [next(ranked[kind]) for kind in kinds]
+
+    async def learn_from(self, run: "Run", ended_well: bool, plan: list[Json] | None) -> None:
+        calls: list[tuple[str, bool, float]] = []
+        for call in (call for call in run.calls if call.outcome in _TELLING):
+            seconds = (call.ended or 0) - (call.started or 0)
+            stand_in = (call.result.get("_meta") or {}).get(ANSWERED_BY)
+            calls += [(str(call.tool), True, seconds)] if stand_in else []
+            calls.append((str(stand_in or call.tool), call.outcome != "ok", seconds))
+        tools = [tool for tool, _ in groupby(str(step.tool) for step in run.steps() if step.state == "done")][:100]
+        lesson = Lesson(run.request[:500], tools, terms_of(run.request), plan) if ended_well and tools else None
+        if calls or lesson:
+            await self.learn(run.ctx.caller.name, calls, lesson)
+
+    async def learn(self, caller: str, calls: Sequence[tuple[str, bool, float]], lesson: Lesson | None) -> None:
+        """Take in a run: each call's tool, whether it failed and its seconds; and its lesson, if it ended well."""
+        now, insert = time.time(), self._store.insert(reputations)
+        old, new = reputations.c, insert.excluded
+        moved = {
+            "calls": old.calls + 1,
+            "failures": old.failures * (1 - WEIGHT) + new.failures,
+            "seconds": old.seconds * (1 - WEIGHT) + new.seconds * WEIGHT,
+            "at": new.at,
+        }
+        rows = [
+            {"tool": tool, "calls": 1, "failures": WEIGHT * failed, "seconds": seconds, "at": now}
+            for tool, failed, seconds in sorted(calls, key=lambda call: call[0])  # In one order, against deadlocks.
+        ]
+
+        def work(connection: sa.Connection) -> None:
+            if rows:
+                connection.execute(insert.on_conflict_do_update(index_elements=["tool"], set_=moved), rows)
+            if lesson:
+                kept = asdict(lesson) | ({"plan": None} if len(encode(lesson.plan)) > MAX_PLAN else {})
+                add = self._store.insert(lessons).on_conflict_do_nothing()
+                connection.execute(add, {"caller": caller, "at": now, "lesson": encode(kept)})
+                theirs = lessons.c.caller == caller
+                edge = sa.select(lessons.c.at).where(theirs).order_by(lessons.c.at.desc()).offset(MAX_LESSONS).limit(1)
+                connection.execute(lessons.delete().where(theirs, lessons.c.at <= edge.scalar_subquery()))
+
+        await self._store.write(work)
+        self._histories[caller].checked = -math.inf
+
+    async def report(self, caller: str, limit: int, visible: Callable[[str], bool]) -> Json:
+        history = await self.of(caller)
+        latest = heapq.nlargest(limit, history.lessons)
+        pairs = ((count, first, then) for first, after in history.follows.items() for then, count in after.items())
+        return {
+            "requests": [
+                {"at": at, "request": (each := history.lessons[at]).request, "tools": each.tools, "plan": each.plan}
+                for at in latest
+            ],
+            "follows": [{"tool": a, "then": b, "times": count} for count, a, b in heapq.nlargest(limit, pairs)],
+            "tools": [
+                {"id": id, "calls": known.calls, "failing": round(self.risk(id), 3), "seconds": known.seconds}
+                for id, known in sorted(self.reputations.items())
+                if visible(id)
+            ],
+        }
+
+    async def reset(self, caller: str | None) -> None:
+        """Forget one caller's lessons or, with None, everything."""
+        await self._store.execute(lessons.delete().where(sa.true() if caller is None else lessons.c.caller == caller))
+        if caller is None:
+            await self._store.execute(reputations.delete())
+            self.reputations = {}
+        self._histories.clear()

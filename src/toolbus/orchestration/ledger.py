@@ -1,0 +1,155 @@
+"""The list of runs: who holds each one, and what it looks like from outside."""
+
+import os
+import socket
+import time
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import psutil
+import sqlalchemy as sa
+
+from toolbus.protocol.errors import UsageError, not_found
+from toolbus.protocol.wire import Json, decode, encode
+from toolbus.store.database import Store
+from toolbus.store.run_tables import run_records, runs
+
+LEASE = 30  # Seconds of silence after which an executor on another machine counts as dead.
+KEPT_FOR = 90 * 86400
+OVER = ("done", "cancelled")
+_BRIEF = [column for column in runs.c if column.name not in ("task", "outcome")]
+
+
+@cache
+def executor_id(pid: int) -> str:
+    """A process's name, which no later process has."""
+    return f"{socket.gethostname()}/{pid}/{psutil.Process(pid).create_time():.0f}"
+
+
+def state_of(row: Any) -> str:
+    """A run whose process has died is `stopped`."""
+    if row.state != "running":
+        return str(row.state)
+    host, pid, born = row.executor.rsplit("/", 2)
+    if host != socket.gethostname():
+        return "running" if time.time() - row.seen < LEASE else "stopped"
+    with suppress(psutil.Error):
+        process = psutil.Process(int(pid))
+        if abs(process.create_time() - int(born)) < 2 and process.status() != psutil.STATUS_ZOMBIE:
+            return "running"
+    return "stopped"
+
+
+def _brief(row: Any) -> Json:
+    state = state_of(row)
+    known = {"id": row.id, "agent": row.agent, "caller": row.caller, "request": row.title, "state": state}
+    times = {"started": row.started, "ended": None if state == "running" else row.seen}
+    return known | times | {"trace": row.trace.split("-")[1]}
+
+
+class Ledger:
+    """Where a method takes `caller`, it knows only of that caller's runs. None knows of all."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    async def add(self, id: str, task: Json, trace: str) -> None:
+        """A new run, at its first attempt, held by this process."""
+        now = time.time()
+        names = {"agent": task["agent"]["name"], "caller": task["caller"]["name"]}
+        row = names | {"id": id, "title": task["request"][:200].replace("\0", ""), "trace": trace, "task": encode(task)}
+        held = {"state": "running", "attempt": 1, "executor": executor_id(os.getpid()), "started": now, "seen": now}
+        try:
+            await self._store.execute(runs.insert(), row | held)
+        except sa.exc.IntegrityError:
+            raise UsageError(f"There is a run {id!r} already. Choose another id, or: toolbus resume {id}") from None
+
+    async def find(self, id: str, caller: str | None = None) -> Any:
+        rows = await self._store.rows(_whose(sa.select(runs), caller).where(runs.c.id == id))
+        if not rows:
+            raise not_found("run", id, [each["id"] for each in await self.page(caller, 200)])
+        return rows[0]
+
+    async def claim(self, row: Any) -> int:
+        """Take a run for this process, and return the attempt's number. Of two that try at once, one is refused."""
+        held = {"attempt": row.attempt + 1, "executor": executor_id(os.getpid()), "seen": time.time()}
+        unchanged = runs.c.id == row.id, runs.c.attempt == row.attempt, runs.c.state == row.state
+        if not await self._store.execute(runs.update().where(*unchanged).values(state="running", outcome=None, **held)):
+            raise UsageError(f"Someone else has just taken up the run {row.id!r}. See: toolbus runs {row.id}")
+        return int(row.attempt + 1)
+
+    async def cancel(self, id: str, by: str, reason: str) -> bool:
+        outcome = encode({"error": f"Cancelled by {by}{f': {reason}' if reason else '.'}"})
+        facts = {"key": "!cancel", "kind": "decision", "position": 2**31, "state": "done", "started": time.time()}
+        decision = {"facts": encode(facts | {"outcome": "cancel", "summary": reason, "by": by}), "body": b"{}"}
+        ending = runs.update().where(runs.c.id == id, runs.c.state.not_in(OVER))
+
+        def work(connection: sa.Connection) -> bool:
+            if ended := connection.execute(
+                ending.values(state="cancelled", outcome=outcome, seen=time.time())
+            ).rowcount:
+                connection.execute(run_records.insert(), decision | {"run": id, "key": "!cancel", "revision": 2**30})
+            return bool(ended)
+
+        return await self._store.write(work)
+
+    async def page(
+        self, caller: str | None, limit: int, before: float | None = None, **filters: str | None
+    ) -> list[Json]:
+        query = _whose(sa.select(*_BRIEF), caller).order_by(runs.c.started.desc()).limit(limit)
+        if before is not None:
+            query = query.where(runs.c.started < before)
+        if agent := filters.get("agent"):
+            query = query.where(runs.c.agent == agent)
+        if state := filters.get("state"):
+            query = query.where(runs.c.state.in_([state, "running"] if state == "stopped" else [state]))
+        return [each for each in map(_brief, await self._store.rows(query)) if state in (None, each["state"])]
+
+    async def show(self, id: str, caller: str | None = None, since: int = 0) -> Json:
+        """A run, with the records that changed after the revision `since`."""
+        head = _whose(sa.select(*_BRIEF, runs.c.outcome), caller).where(runs.c.id == id)
+        changed = sa.select(run_records.c.revision, run_records.c.facts)
+        changed = changed.where(run_records.c.run == id, run_records.c.revision > since)
+        row, rows = await self._store.read(lambda db: (db.execute(head).first(), db.execute(changed).all()))
+        run = _brief(row := row or await self.find(id, caller))
+        records = sorted((decode(each.facts) for each in rows), key=lambda facts: facts["position"])
+        for record in records:
+            if record["state"] == "running" and run["state"] != "running":
+                record["state"] = "interrupted"
+        return run | {
+            "revision": max((each.revision for each in rows), default=since),
+            "steps": [_step(each) for each in records if each["kind"] not in ("decision", "note")],
+            "decisions": [_decision(each) for each in records if each["kind"] == "decision"],
+            "output": None,
+            "error": None,
+            "skipped": [],
+            "waiting": [],
+            "tokens": None,
+            **decode(row.outcome or b"{}"),
+        }
+
+    async def record(self, id: str, key: str) -> Json:
+        """One step in full."""
+        ours = sa.select(run_records).where(run_records.c.run == id)
+        for row in await self._store.rows(ours.where(run_records.c.key == key)):
+            return _step(decode(row.facts)) | dict(decode(row.body))
+        raise not_found("step", key, [each["id"] for each in (await self.show(id))["steps"]])
+
+    async def prune(self) -> None:
+        old = runs.c.started < time.time() - KEPT_FOR, runs.c.seen < time.time() - KEPT_FOR
+        await self._store.execute(run_records.delete().where(run_records.c.run.in_(sa.select(runs.c.id).where(*old))))
+        await self._store.execute(runs.delete().where(*old))
+
+
+def _whose(query: Any, caller: str | None) -> Any:
+    return query if caller is None else query.where(runs.c.caller == caller)
+
+
+def _step(facts: Json) -> Json:
+    return {"id": facts["key"]} | {key: value for key, value in facts.items() if key not in ("key", "by", "about")}
+
+
+def _decision(facts: Json) -> Json:
+    decision = {"step": facts.get("about"), "decision": facts["outcome"], "reason": facts["summary"]}
+    return decision | {"by": facts["by"], "at": facts["started"]}

@@ -1,0 +1,104 @@
+"""Reaching a model: OpenAI, Anthropic, Ollama, or any address that speaks as they do."""
+
+import asyncio
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+from urllib.parse import urlsplit
+
+from toolbus.orchestration.settings import ModelSettings
+from toolbus.protocol.errors import UsageError, did_you_mean
+
+# Each provider's variables for its address and its key, and its usual address.
+_PROVIDERS = {
+    "openai": ("OPENAI_BASE_URL", "OPENAI_API_KEY", "https://api.openai.com/v1"),
+    "openai-chat": ("OPENAI_BASE_URL", "OPENAI_API_KEY", "https://api.openai.com/v1"),
+    "anthropic": ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", "https://api.anthropic.com"),
+    "ollama": ("OLLAMA_BASE_URL", "OLLAMA_API_KEY", "http://localhost:11434/v1"),
+}
+VARIABLES = {"TOOLBUS_MODEL", *(name for names in _PROVIDERS.values() for name in names[:2])}
+_NO_MODEL = (
+    "This needs a model, and none is set. Set TOOLBUS_MODEL, or `model:` in the agent or the configuration, to "
+    "openai:NAME, anthropic:NAME or ollama:NAME. For any OpenAI-compatible server, also set OPENAI_BASE_URL."
+)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A model, with nothing left to look up."""
+
+    provider: str
+    name: str
+    url: str
+    key: str = field(repr=False)
+    settings: ModelSettings
+
+    def __str__(self) -> str:
+        return f"{self.provider}:{self.name} at {urlsplit(self.url).netloc.rpartition('@')[2]}"
+
+
+def choose(model: str | ModelSettings | None, environ: Mapping[str, str]) -> Choice:
+    if not model:
+        raise UsageError(_NO_MODEL)
+    settings = ModelSettings(model) if isinstance(model, str) else model
+    filled = {key: _expanded(getattr(settings, key), environ) for key in ("name", "url", "api_key")}
+    settings = replace(settings, **filled)
+    provider, _, name = settings.name.partition(":")
+    if provider not in _PROVIDERS or not name:
+        if not (settings.url or environ.get("OPENAI_BASE_URL")):
+            raise UsageError(
+                f"The model {settings.name!r} must be openai:NAME, anthropic:NAME or ollama:NAME, or come with its "
+                f"server's address in `url` or OPENAI_BASE_URL.{did_you_mean(provider, _PROVIDERS)}"
+            )
+        provider, name = "openai", settings.name
+    url_variable, key_variable, usual = _PROVIDERS[provider]
+    url = settings.url or environ.get(url_variable) or usual
+    if not url.startswith(("http://", "https://")):
+        raise UsageError("The model's address must start with http:// or https://.")
+    # An address in a file is not sent the provider's key unless the file says so.
+    key = settings.api_key or (None if settings.url else environ.get(key_variable))
+    if not key and url == usual and provider != "ollama":
+        raise UsageError(f"The model {settings.name!r} needs a key. Set {key_variable}.")
+    return Choice(provider, name, url, key or "none", settings)
+
+
+def _expanded(text: str | None, environ: Mapping[str, str]) -> Any:
+    try:
+        return text and re.sub(r"\$\{(\w+)\}", lambda found: environ[found[1]], text)
+    except KeyError as error:
+        raise UsageError(f"The model needs the variable {error.args[0]}, which is not set.") from None
+
+
+class Models:
+    """The clients that one bus keeps open."""
+
+    def __init__(self) -> None:
+        self._open: dict[Choice, Any] = {}
+
+    async def get(self, choice: Choice) -> Any:
+        if choice not in self._open:  # The first import takes a second, during which the bus must go on serving.
+            self._open.setdefault(choice, await asyncio.to_thread(_connect, choice))
+        return self._open[choice]
+
+    async def close(self) -> None:
+        for model in self._open.values():
+            await model.client.close()
+
+
+def _connect(choice: Choice) -> Any:
+    if choice.provider == "anthropic":
+        try:
+            from pydantic_ai.models.anthropic import AnthropicModel
+            from pydantic_ai.providers.anthropic import AnthropicProvider
+        except ImportError:
+            raise UsageError("Anthropic's models need an extra: install toolbus[anthropic].") from None
+        return AnthropicModel(choice.name, provider=AnthropicProvider(base_url=choice.url, api_key=choice.key))
+    from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+    from pydantic_ai.providers.ollama import OllamaProvider
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    provider = (OllamaProvider if choice.provider == "ollama" else OpenAIProvider)(choice.url, choice.key)
+    # Compatible servers have Chat Completions; few have OpenAI's newer interface.
+    theirs = choice.provider == "openai" and choice.url == _PROVIDERS["openai"][2]
+    return (OpenAIResponsesModel if theirs else OpenAIChatModel)(choice.name, provider=provider)

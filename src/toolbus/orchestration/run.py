@@ -1,0 +1,180 @@
+"""A run at work: its budget and its calls. None is made twice, unless that is safe or a person says so."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+from math import inf
+from typing import NoReturn
+
+from toolbus.bus.fallback import ANSWERED_BY
+from toolbus.bus.road import Road
+from toolbus.bus.settings import Fallback
+from toolbus.catalog.entry import Entry
+from toolbus.orchestration.journal import Journal, Question, Record
+from toolbus.orchestration.settings import Budget, OnError, Orchestration
+from toolbus.protocol.endpoint import Channel, Context, Request
+from toolbus.protocol.errors import McpError
+from toolbus.protocol.results import error_result
+from toolbus.protocol.revisions import CALL, PROGRESS, TOOL
+from toolbus.protocol.wire import Json, canonical
+
+OUTCOME = "toolbus/outcome"
+RUN = "toolbus/run"  # Names the run that a call to an agent starts, so that a repeat joins it.
+SUMMARY = 300
+
+
+class Paused(Exception):
+    """The run can go no further without a person."""
+
+
+class RunFailed(Exception):
+    """`retry` has the keys of the records to do again if a person resumes the run."""
+
+    def __init__(self, message: str, *retry: str) -> None:
+        super().__init__(message)
+        self.retry = retry
+
+
+class StepFailed(RunFailed):
+    """A failure that another plan might get around."""
+
+
+@dataclass
+class Run:
+    journal: Journal
+    road: Road
+    ctx: Context  # Its caller is the agent.
+    request: str
+    inputs: Json
+    tools: dict[str, Entry]  # By id, in the agent's order.
+    fallbacks: dict[str, dict[str, Fallback]]
+    how: Orchestration
+    budget: Budget
+    on_error: OnError
+    skipped: dict[str, str] = field(default_factory=dict)  # Why, by key.
+    calls: list[Record] = field(default_factory=list)  # Those that this attempt made.
+
+    def __post_init__(self) -> None:
+        self._written: dict[bytes, Record] = {}
+        self._reached: set[str] = set()
+        self._turns = asyncio.Semaphore(self.how.concurrency)
+        self._spent = sum(each.started is not None for each in self.journal.records.values() if each.kind == "step")
+
+    @cached_property
+    def _by_wire(self) -> dict[str, Entry]:
+        return {entry.wire: entry for entry in self.tools.values()}
+
+    def tool(self, name: str) -> Entry | None:
+        """One of the agent's tools, by its id or by the name that a model knows."""
+        return self.tools.get(name) or self._by_wire.get(name)
+
+    def skip(self, key: str, reason: str) -> None:
+        self.skipped[key] = reason
+        self.journal.decide(key, "skip", reason)
+
+    def wait(self, record: Record, question: Question, summary: str) -> NoReturn:
+        self.journal.change(record, state="waiting", question=question, summary=summary)
+        raise Paused
+
+    def fail(self, record: Record, outcome: str, message: str) -> Record:
+        """End a step that was never sent."""
+        self._reached.add(record.key)
+        result = error_result(message)
+        return self.journal.change(record, state="failed", outcome=outcome, result=result, summary=message[:SUMMARY])
+
+    async def call(self, record: Record, arguments: Json, *, approve: bool = False, expendable: bool = False) -> Record:
+        """Bring a step to `done` or `failed`. If it is `expendable`, nothing will try it again when it fails."""
+        self._reached.add(record.key)
+        if record.state in ("done", "failed"):
+            return record
+        if (entry := self.tools.get(str(record.tool)) or self.road.catalog.find(TOOL, str(record.tool))) is None:
+            raise RunFailed(f"The step {record.key!r} needs {record.tool}, which no server has now.")
+        if record.state == "waiting" and record.question != "approval":
+            raise Paused
+        if record.state == "running" and not _repeatable(entry):
+            self.wait(record, "outcome", "The run stopped while this was in flight. It may or may not have happened.")
+        if record.state == "pending":
+            self.journal.change(record, arguments=arguments)
+            if self._written and (earlier := self._written.pop(signature(entry.id, arguments), None)):
+                self.journal.decide(record.key, "reuse", f"The step {earlier.key!r} has made this very write.")
+                return self.journal.change(record, state="done", result=earlier.result, summary=earlier.summary)
+            if approve or self._needs_approval(entry):
+                self.wait(record, "step", "It waits for a person's yes.")
+        async with self._turns:
+            await self._step(record, entry)
+        if record.outcome == "waiting":
+            self.wait(record, "approval", record.text)
+        if record.outcome == "unknown" and not (_repeatable(entry) or expendable):
+            self.wait(record, "outcome", record.summary)
+        return record
+
+    def _needs_approval(self, entry: Entry) -> bool:
+        return any(
+            fnmatchcase(entry.id, each) or (each == "writes" and not entry.read_only) for each in self.how.approve
+        )
+
+    async def _step(self, record: Record, entry: Entry) -> None:
+        self._spent += record.started is None
+        if self._spent > (most := self.budget.steps or 0):
+            raise RunFailed(f"The budget of {most} steps is spent. Raise `budget.steps`, or ask for less.")
+        self.journal.change(record, state="running", question=None, summary="", started=time.time(), ended=None)
+        await self.journal.save()  # The intent: from here on, a crash leaves this step in doubt.
+        self.ctx.progress({"progress": self._spent, "message": f"{record.key}: {entry.id}"})
+        result, outcome = await send(self, record, entry)
+        self.journal.change(record, result=result, outcome=outcome, ended=time.time())
+        self.journal.change(record, state="done" if outcome == "ok" else "failed", summary=record.text[:SUMMARY])
+        self.calls.append(replace(record))
+        if stand_in := (result.get("_meta") or {}).get(ANSWERED_BY):
+            self.journal.decide(record.key, "fallback", f"{entry.id} could not answer, so {stand_in} did.")
+
+    def steps(self) -> list[Record]:
+        """The calls that have ended, in that order. A resumed run knows only of those that it has come to again."""
+        steps = (each for each in self.journal.records.values() if each.key in self._reached)
+        return sorted((each for each in steps if each.state in ("done", "failed")), key=lambda each: each.ended or inf)
+
+    def settle_writes(self) -> None:
+        """After a failed plan: if the next one has a write that this one made, it gets the first result."""
+        writes = (each for each in self.steps() if each.outcome == "ok")
+        self._written = {
+            signature(str(each.tool), each.arguments): each
+            for each in writes
+            if not ((entry := self.tool(str(each.tool))) and entry.read_only)
+        }
+
+
+def signature(tool: str, arguments: Json) -> bytes:
+    return canonical([tool, arguments])
+
+
+def _repeatable(entry: Entry) -> bool:
+    return entry.read_only or entry.settings.builtin == "agents"
+
+
+@dataclass
+class _Progress(Channel):
+    """Shows what a call says of itself, such as that it waits for an approver, to whoever watches the run."""
+
+    run: Run
+    record: Record
+
+    def notify(self, method: str, params: Json) -> None:
+        if method == PROGRESS and self.record.state == "running" and params.get("message"):
+            self.run.journal.change(self.record, summary=str(params["message"])[:SUMMARY])
+
+    async def ask(self, questions: dict[str, Json]) -> dict[str, Json]:
+        return await self.run.ctx.channel.ask(questions)
+
+
+async def send(run: Run, record: Record, entry: Entry) -> tuple[Json, str]:
+    """One step's call: its result, and the audit's word for how it ended."""
+    params: Json = {"name": entry.id, "arguments": record.arguments}
+    if entry.settings.builtin == "agents":
+        params["_meta"] = {RUN: f"{run.journal.run}/{record.key}"}
+    ctx = replace(run.ctx, channel=_Progress(run, record), progress_token=record.key)
+    try:
+        result = await run.road.handle(Request(CALL, params), ctx)
+    except McpError as error:
+        return error_result(error.message), error.outcome
+    return result, str((result.get("_meta") or {}).get(OUTCOME, "error")) if result.get("isError") else "ok"

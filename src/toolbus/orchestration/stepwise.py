@@ -1,0 +1,119 @@
+"""The `stepwise` strategy, a state machine. Each state is a method that returns the next.
+
+decide -> act -> observe -> decide ...
+decide -> (the end)
+"""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from toolbus.catalog.entry import Entry
+from toolbus.orchestration.graph import together
+from toolbus.orchestration.journal import Record
+from toolbus.orchestration.run import RunFailed, signature
+from toolbus.orchestration.selection import FIND, Selection, needs_in
+from toolbus.orchestration.talk import READ_ON, Answer, Call, Mind, Mistake, Talk, unknown_tool
+
+State = Callable[[], Awaitable["State | None"]]
+SAME = 2  # How often a call may give the same result before another is taken for a loop.
+
+
+class Stepwise:
+    def __init__(self, mind: Mind, selection: Selection, prompt: str) -> None:
+        self._mind, self._run, self._selection = mind, mind.run, selection
+        self._talk, self._answer = Talk(mind, "@turn", prompt), Answer(mind.output)
+        self._steps: list[tuple[Call, Entry, Record]] = []
+        self._last_result: dict[bytes, str] = {}
+        self._repeats: Counter[bytes] = Counter()
+        self._failures: dict[str, list[Record]] = {}  # By tool, since it last worked.
+        self.output: Any = None
+
+    async def finish(self) -> Any:
+        state: State | None = self._decide
+        while state:
+            state = await state()
+        for failures in self._failures.values():
+            self._run.skip(failures[-1].key, failures[-1].summary)
+        return self.output
+
+    async def _decide(self) -> State | None:
+        talk, selection = self._talk, self._selection
+        text, calls = await talk.hear([*selection.offers(), *[FIND] * selection.partial, *self._answer.offers])
+        chosen, mistakes = [], []
+        for index, call in enumerate(calls or [None], 1):
+            try:
+                if call is None or call.name == Answer.NAME:
+                    if len(calls) > 1:
+                        raise Mistake("Give the final answer alone, once you have the other results.")
+                    self.output = self._answer.accept(call or text)
+                    return None
+                if entry := await self._understand(call, index):
+                    chosen.append((call, entry, f"turn{talk.turn}.{index}"))
+            except Mistake as mistake:
+                talk.tell(call, str(mistake))
+                mistakes.append(mistake)
+        talk.object_to(mistakes[-1]) if len(mistakes) == max(1, len(calls)) else talk.progressed()
+        if text and chosen:
+            self._run.journal.decide(chosen[0][2], "call", text[:2000])
+        needs = [record.key for _, _, record in self._steps]
+        self._steps = [
+            (call, entry, self._run.journal.open(key, "step", tool=entry.id, needs=needs))
+            for call, entry, key in chosen
+        ]
+        return self._act if chosen else self._decide
+
+    async def _understand(self, call: Call, index: int) -> Entry | None:
+        """The tool to call, or None if the call was to us and has been answered."""
+        if entry := self._run.tool(call.name):
+            if self._repeats[signature(entry.id, call.arguments)] >= SAME:
+                raise Mistake(
+                    f"This is a loop: that call to {call.name} keeps giving the same result. Do something else."
+                )
+            return entry
+        if call.name == READ_ON["name"]:
+            self._talk.tell(call, self._mind.read_on(call.arguments))
+        elif call.name == FIND["name"] and self._selection.partial:
+            found = await self._selection.add(f"@tools/{self._talk.turn}.{index}", needs_in(call))
+            self._talk.tell(call, f"You may now call: {', '.join(entry.wire for entry in found) or 'nothing new'}.")
+        else:
+            raise unknown_tool(call.name, [entry.wire for entry in self._selection.chosen.values()])
+        return None
+
+    async def _act(self) -> State:
+        async def act(call: Call, entry: Entry, record: Record) -> None:
+            # There is no plan to review, so whoever asked for that sees each write instead.
+            await self._run.call(record, call.arguments, approve=self._run.how.review and not entry.read_only)
+
+        if len(self._steps) > 1 and all(entry.read_only for _, entry, _ in self._steps):
+            await together(act(*step) for step in self._steps)
+        else:
+            for step in self._steps:
+                await act(*step)
+        return self._observe
+
+    async def _observe(self) -> State:
+        for call, entry, record in self._steps:
+            self._note(signature(entry.id, call.arguments), entry, record)
+            edited = (
+                ""
+                if record.arguments in (None, call.arguments)
+                else f"A person set the arguments to {record.arguments}.\n"
+            )
+            self._talk.tell(call, edited + ("" if record.state == "done" else "Error: ") + self._mind.shown(record))
+            if record.state == "done":
+                self._failures.pop(entry.id, None)
+                continue
+            (failures := self._failures.setdefault(entry.id, [])).append(record)
+            correctable = record.outcome in ("error", "invalid") and len(failures) <= self._run.how.corrections
+            if self._run.on_error == "fail" and not correctable:
+                raise RunFailed(f"The step {record.key!r} ({entry.id}) failed: {record.text[:2000]}", record.key)
+        return self._decide
+
+    def _note(self, call: bytes, entry: Entry, record: Record) -> None:
+        if self._last_result.get(call) != record.text:
+            if record.state == "done" and not entry.read_only:
+                self._repeats.clear()  # Something new has happened, so it is fair to look again.
+            self._repeats[call] = 0
+        self._last_result[call] = record.text
+        self._repeats[call] += 1

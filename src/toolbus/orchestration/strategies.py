@@ -1,0 +1,170 @@
+"""The second stage, where a model takes part: getting a graph of steps, running it, and going on when it fails."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from toolbus.catalog.entry import Entry
+from toolbus.orchestration.graph import Graph, Walk, checked, reviewed
+from toolbus.orchestration.journal import Record
+from toolbus.orchestration.learning import Learning
+from toolbus.orchestration.run import RunFailed, StepFailed
+from toolbus.orchestration.selection import Selection
+from toolbus.orchestration.stepwise import Stepwise
+from toolbus.orchestration.talk import Answer, Call, Mind, Mistake, Talk, arguments_for, offer
+from toolbus.orchestration.templates import as_text
+from toolbus.protocol.errors import UsageError
+from toolbus.protocol.wire import Json
+
+MAX_PLANS = 3
+_TEXT = {"type": "string"}
+_STEP = {"id": _TEXT, "tool": _TEXT, "with": {"type": "object"}, "needs": {"type": "array", "items": _TEXT}}
+_PLAN = offer(
+    "submit_plan",
+    "Submit every tool call that the request needs. `with` holds a step's arguments. To pass a result on, write "
+    "{{ steps.ID.text }}, or {{ steps.ID.data.key[0] }} for a part of a JSON result. Steps run at once unless one uses "
+    "another's result or lists it in `needs`. With `for_each` pointing at a list, a step runs for each {{ item }}. "
+    "You will see all the results before you answer.",
+    {
+        "reason": _TEXT,
+        "steps": {
+            "type": "array",
+            "items": {"type": "object", "properties": _STEP | {"for_each": _TEXT}, "required": ["id", "tool", "with"]},
+        },
+    },
+    "reason",
+)
+_STEPWISE = offer(
+    "work_stepwise", "Use instead of a plan when you must see results to know what to do next.", {"reason": _TEXT}
+)
+
+
+class Strategies:
+    def __init__(self, mind: Mind, learning: Learning) -> None:
+        self._mind, self._run, self._learning = mind, mind.run, learning
+        self._selection = Selection(mind, learning)
+        self.plan: list[Json] | None = None  # The model's first, if it worked.
+
+    async def fulfil(self) -> Any:
+        run, strategy = self._run, self._run.how.strategy
+        if strategy in ("sequential", "parallel"):
+            make = partial(checked, run, in_order=strategy == "sequential", filled=True)
+            try:
+                await Walk(run, await reviewed(run, "@plan", _listed(list(run.tools)), make), self._advise, True).all()
+            except StepFailed as failure:
+                return await self.recover(failure)
+            return await self._answer()
+        await self._selection.begin()
+        if strategy == "stepwise" or not self._selection.chosen:
+            return await self._stepwise()
+        return await self._planned(1)
+
+    async def recover(self, failure: StepFailed, number: int = 2) -> Any:
+        """Find another way, if the agent allows that."""
+        run = self._run
+        if run.on_error != "replan" or number > MAX_PLANS:
+            raise failure
+        run.settle_writes()
+        if not self._selection.chosen:
+            await self._selection.begin()
+        way = "go stepwise" if run.how.strategy == "auto" else "replan"
+        run.journal.decide(f"@plan{number}", way, str(failure))
+        return await (self._stepwise() if way == "go stepwise" else self._planned(number))
+
+    async def _stepwise(self) -> Any:
+        return await Stepwise(self._mind, self._selection, self._mind.task(self._run.steps())).finish()
+
+    async def _planned(self, number: int) -> Any:
+        run, key = self._run, f"@plan{number}" if number > 1 else "@plan"
+        make = partial(checked, run, plain=True, prefix=f"plan{number}." if number > 1 else "")
+        if (steps := await self._draft(key, make)) is None:
+            return await self._stepwise()
+        try:
+            await Walk(run, await reviewed(run, key, steps, make), self._advise).all()
+        except StepFailed as failure:
+            return await self.recover(failure, number + 1)
+        if number == 1 and all(each.state == "done" for each in run.steps()):
+            self.plan = run.journal.records[key].arguments
+        return await self._answer()
+
+    async def _draft(self, key: str, make: Any) -> list[Json] | None:
+        """A plan that passes its checks, or None to work stepwise."""
+        run, auto = self._run, self._run.how.strategy == "auto"
+
+        def accept(said: Call | str) -> list[Json] | None:
+            if auto and isinstance(said, Call) and said.name == _STEPWISE["name"]:
+                run.journal.decide(
+                    key, "go stepwise", str(said.arguments.get("reason") or "The task is complex.")[:2000]
+                )
+                return None
+            plan = arguments_for(_PLAN["name"], said)
+            try:
+                graph: Graph = make(plan.get("steps"))
+            except UsageError as error:
+                raise Mistake(str(error)) from None
+            run.journal.decide(key, "plan", str(plan.get("reason") or f"{len(graph.steps)} steps.")[:2000])
+            return [each | {"tool": step.tool} for each, step in zip(plan["steps"], graph.steps, strict=True)]
+
+        try:
+            return await Talk(self._mind, key, await self._planning(key)).obtain([_PLAN, *[_STEPWISE] * auto], accept)
+        except StepFailed as failure:
+            if not auto:
+                raise
+            run.journal.decide(key, "go stepwise", str(failure))
+            return None
+
+    async def _planning(self, key: str) -> str:
+        run, chosen = self._run, self._selection.chosen
+        tools = [self._selection.offer(entry) | _promise(entry) for entry in chosen.values()]
+        parts = [self._mind.task(run.steps()), "The tools:\n" + "\n".join(map(as_text, tools))]
+        if run.how.learn:
+            history = await self._learning.of(run.ctx.caller.name)
+            pairs = ((entry, chosen.get(history.usually_after(id) or "")) for id, entry in chosen.items())
+            parts += [f"{first.wire} is usually followed by {then.wire}." for first, then in pairs if then]
+            if lesson := history.plan_for(run.request, run.tools):
+                run.journal.decide(key, "offer an earlier plan", f"It worked for: {lesson.request}")
+                steps = [step | {"tool": self._mind.name(step["tool"])} for step in lesson.plan or ()]
+                parts.append(
+                    f"This plan worked for {as_text([lesson.request])}. Adapt it if it fits:\n{as_text(steps)}"
+                )
+        return "\n\n".join([*parts, "Plan the work that remains, and call submit_plan."])
+
+    async def _advise(self, key: str, entry: Entry, tries: list[Record]) -> Json | None:
+        """Arguments for a step: its first, or better ones."""
+        schema = entry.definition["inputSchema"]
+        if not tries and schema.get("properties") == {}:
+            return {}
+        ask = f"Now call {entry.wire}, with the arguments that the request needs."
+        if tries:
+            ask = f"The step {tries[-1].key} failed. If other arguments would work, call {entry.wire}. If not, say why."
+
+        def accept(said: Call | str) -> Json | None:
+            return None if tries and isinstance(said, str) else arguments_for(entry.wire, said, entry.id)
+
+        talk = Talk(self._mind, f"{key}/{len(tries)}", f"{self._mind.task(self._run.steps())}\n\n{ask}")
+        try:
+            return await talk.obtain([self._selection.offer(entry)], accept)
+        except StepFailed:
+            return None
+
+    async def _answer(self) -> Any:
+        answer = Answer(self._mind.output)
+        prompt = f"{self._mind.task(self._run.steps())}\n\nNow give the final answer."
+        try:
+            return await Talk(self._mind, "@answer", prompt).obtain(answer.offers, answer.accept)
+        except StepFailed as failure:
+            raise RunFailed(str(failure), *failure.retry) from None
+
+
+def _promise(entry: Entry) -> Json:
+    return {"outputSchema": schema} if (schema := entry.definition.get("outputSchema")) else {}
+
+
+def _listed(ids: Sequence[str]) -> list[Json]:
+    """A step for each tool, named after it."""
+    steps: dict[str, str] = {}
+    for id in ids:
+        name = re.sub(r"[^\w-]", "_", id.partition(":")[2])[:50]
+        steps[f"{name}-{len(steps) + 1}" if name in steps else name] = id
+    return [{"id": name, "tool": id} for name, id in steps.items()]

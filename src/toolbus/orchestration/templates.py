@@ -1,0 +1,161 @@
+"""Templates in a step's arguments. A value that is one `{{ ... }}` keeps its type, and what it yields is only data.
+
+A person's templates are sandboxed Jinja. A model's are *plain*: they may only point at a value, and any other
+braces in them are text.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache
+from typing import Any
+
+from toolbus.orchestration.settings import Step
+from toolbus.protocol.errors import did_you_mean
+from toolbus.protocol.wire import MAX_MESSAGE, Json, decode, encode
+
+_POINTER = re.compile(r"\{\{\s*((?:steps\.[\w-]+|inputs|item|request)(?:\.\w+|\[-?\d{1,9}\])*)\s*\}\}")
+_ATTEMPT = re.compile(r"(?<!\$)\{\{\s*(?:steps|inputs)\b[^{}]*\}\}")
+_CODE = re.compile(r"\{%-?\s*raw\s*-?%\}.*?endraw\s*-?%\}|(\{\{.*?\}\}|\{%.*?%\})", re.DOTALL)
+_WHOLE = re.compile(r"\s*\{\{((?:(?!\{\{|\}\}).)*)\}\}\s*", re.DOTALL)
+_NAMES = {"steps", "inputs", "item", "index", "request"}
+
+
+class TemplateError(Exception):
+    pass
+
+
+def templates_of(step: Step) -> list[Any]:
+    """Its `when`, its `for_each` and its arguments. The first two may be written without braces."""
+    braced = [
+        each if not isinstance(each, str) or "{{" in each else f"{{{{ {each} }}}}"
+        for each in (step.when, step.for_each)
+    ]
+    return [{"true": True, "false": False}.get(step.when or "", braced[0]), braced[1], step.arguments]
+
+
+def render(value: Any, scope: Json, plain: bool = False) -> Any:
+    if isinstance(value, dict):
+        return {key: render(each, scope, plain) for key, each in value.items()}
+    if isinstance(value, list):
+        return [render(each, scope, plain) for each in value]
+    if not _is_template(value):
+        return value
+    if whole := _POINTER.fullmatch(value.strip()):
+        return _follow(whole[1], scope)
+    if plain or _only_points(value):
+        return _POINTER.sub(lambda found: as_text(_follow(found[1], scope)), value)
+    try:
+        return _compiled(value)(scope)
+    except Exception as error:  # An expression can raise whatever Python can.
+        raise TemplateError(f"{value[:100]!r} cannot be filled in: {error}") from None
+
+
+def check(value: Any, plain: bool = False) -> None:
+    """Raise `TemplateError` for what could never be filled in."""
+    for text in _templates(value):
+        if not plain and not _only_points(text):
+            _compiled(text)
+        elif odd := _ATTEMPT.search(_POINTER.sub("", text)):
+            raise TemplateError(f"{odd[0][:100]} may only point at a value, as {{{{ steps.ID.data.key[0] }}}} does")
+
+
+def mentions(value: Any, root: str, plain: bool = False) -> dict[str, str]:
+    """Each name under `steps` or `inputs` that templates use, with an expression that uses it."""
+    word = r"[\w-]+" if root == "steps" else r"\w+"
+    name = re.compile(rf"""(?<![\w.'"]){root}(?:\.({word})|\[['"](.+?)['"]\])""")
+    spans = (span for text in _templates(value) for span in (_POINTER if plain else _CODE).findall(text))
+    return {dotted or quoted: span for span in spans for dotted, quoted in name.findall(span)}
+
+
+def varies(value: Any, plain: bool = False) -> bool:
+    """Whether a value holds a template."""
+    return any(not plain or _POINTER.search(text) for text in _templates(value))
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else encode(value).decode()
+
+
+def _is_template(value: Any) -> bool:
+    return isinstance(value, str) and ("{{" in value or "{%" in value)
+
+
+def _only_points(text: str) -> bool:
+    return not _is_template(_POINTER.sub("", text))
+
+
+def _templates(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _templates(each)
+    elif _is_template(value):
+        yield value
+
+
+def _follow(path: str, scope: Json) -> Any:
+    value: Any = scope
+    for part in re.findall(r"[\w-]+", path):
+        try:
+            value = value[int(part) if isinstance(value, list) else part]
+        except (LookupError, TypeError, ValueError):
+            hint = did_you_mean(part, value) if isinstance(value, dict) else ""
+            raise TemplateError(f"{path} has no value: there is no {part!r}.{hint}") from None
+    return value
+
+
+@lru_cache(maxsize=1024)
+def _compiled(text: str) -> Callable[[Json], Any]:
+    from jinja2 import TemplateSyntaxError, meta
+
+    jinja = _sandbox()
+    try:
+        for name in meta.find_undeclared_variables(jinja.parse(text)) - _NAMES:
+            hint = did_you_mean(name, _NAMES) or " Put text with braces between {% raw %} and {% endraw %}."
+            raise TemplateError(f"{text[:100]!r} uses {name!r}, which is not known.{hint}")
+        if whole := _WHOLE.fullmatch(text):
+            expression = jinja.compile_expression(whole[1], undefined_to_none=False)
+            return lambda scope: _data(expression(scope))
+        return jinja.from_string(text).render  # type: ignore[no-any-return]
+    except TemplateSyntaxError as error:
+        raise TemplateError(f"{text[:100]!r} is not a valid template: {error.message}") from None
+
+
+def _data(value: Any) -> Any:
+    """The value as JSON has it."""
+    if isinstance(value, dict):
+        return {str(key): _data(each) for key, each in value.items()}
+    if isinstance(value, str):
+        return str.__str__(value)
+    if hasattr(type(value), "__iter__"):  # What is undefined raises its error here.
+        return [_data(each) for each in value]
+    return decode(encode(value))
+
+
+@cache
+def _sandbox() -> Any:
+    from jinja2 import StrictUndefined
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    class Sandbox(ImmutableSandboxedEnvironment):
+        intercepted_binops = frozenset({"*", "**"})
+
+        def getattr(self, obj: Any, attribute: str) -> Any:
+            """`data.items` is the key `items` where there is one, not the method."""
+            return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
+
+        def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+            if _size(operator, left, right) > MAX_MESSAGE:
+                raise OverflowError("the result would be too large")
+            return super().call_binop(context, operator, left, right)
+
+    jinja = Sandbox(undefined=StrictUndefined, keep_trailing_newline=True, finalize=lambda each: as_text(_data(each)))
+    jinja.filters |= {"tojson": lambda each: encode(_data(each)).decode(), "fromjson": lambda t: decode(t.encode())}
+    return jinja
+
+
+def _size(operator: str, left: Any, right: Any) -> float:
+    """A bound on the work that multiplying or raising to a power would take."""
+    if operator == "**":
+        return abs(right) * left.bit_length() * 1000 if isinstance(left, int) else 0
+    items, times = (right, left) if isinstance(left, int) else (left, right)
+    return len(items) * times if isinstance(items, str | list | tuple) and isinstance(times, int) else 0
