@@ -1,1 +1,1 @@
-"""Discovery and federation."""
+"""Beyond one machine: leases, discovery, forwarding between nodes, and federation between buses."""

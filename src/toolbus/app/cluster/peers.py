@@ -1,0 +1,84 @@
+"""Federation's wiring: what a node takes from its peers, and how it meets those that call it."""
+
+import asyncio
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+from toolbus.app.operations import operation
+from toolbus.app.part import Part
+from toolbus.app.settings import Config
+from toolbus.connections.web import origin
+from toolbus.mesh import federation
+from toolbus.mesh.agreeing import bus_id
+from toolbus.protocol.endpoint import Caller, Context, Endpoint
+from toolbus.protocol.revisions import TOOL
+from toolbus.protocol.wire import Json
+from toolbus.server.front import Front
+
+if TYPE_CHECKING:
+    from toolbus.app.node import Node
+    from toolbus.app.serving import Service
+
+
+class Peers(Part):
+    def __init__(self, node: "Node") -> None:
+        super().__init__(node)
+        self._offered: dict[str, Json] = {}
+        self._imported: dict[str, Json] = {}
+        self._fronts: dict[Front, Endpoint] = {}  # Each with its endpoint for everyone else.
+
+    @cached_property
+    def bus_id(self) -> str:
+        """The same on all the nodes of a cluster."""
+        return bus_id(self.node.store)
+
+    def _peers(self) -> list[str]:
+        return [name for name, server in self.node.config.settings.servers.items() if server.peer]
+
+    async def apply(self, config: Config) -> None:
+        self.node.stages.show = partial(federation.shown, bus=lambda: self.bus_id)
+        if self._peers():
+            await asyncio.to_thread(lambda: self.bus_id)
+        self._meet_peers()
+
+    def extend(self, service: "Service") -> None:
+        self._fronts[service.front] = service.front.endpoint
+        self._meet_peers()
+
+    def _meet_peers(self) -> None:
+        expected = any(role.peer for role in self.node.config.settings.roles.values())
+        for front, usual in self._fronts.items():
+            front.endpoint = federation.ForPeers(usual, self.node.road, self._trusts) if expected else usual
+
+    def _trusts(self, caller: Caller) -> bool:
+        return any(role.peer for role in self.node.governance.roles_of(caller))
+
+    async def review(self, server: str, offer: Json) -> Json:
+        if server not in (peers := self._peers()):
+            return offer
+        offered = self._offered | {server: offer}
+        self._offered = {peer: offered[peer] for peer in peers if peer in offered}
+        earlier, self._imported = self._imported, federation.imports(self._offered, self.bus_id)
+        # The shortest way to something may now lead through another peer.
+        for other in [peer for peer, taken in self._imported.items() if peer != server and taken != earlier.get(peer)]:
+            await self.node.admit(other, self._offered[other])
+        return self._imported[server]
+
+    @operation("owner")
+    async def peers(self, ctx: Context) -> list[Json]:
+        """Each peer's `name`, `url`, `state`, `problem`, the `tools` taken from it, and the `duplicates` left out."""
+        await self.node.pool.settled(self._peers())
+        return [self._peer(name) for name in self._peers()]
+
+    def _peer(self, name: str) -> Json:
+        server, field = self.node.pool.servers[name], TOOL.field
+        offered, taken = (len(offers.get(name, {}).get(field, ())) for offers in (self._offered, self._imported))
+        status, urls = server.status(), filter(None, (server.settings.url, *server.settings.replicas))
+        return {
+            "name": name,
+            "url": " ".join(map(origin, urls)),
+            "state": status["state"],
+            "problem": status["problem"],
+            "tools": len(self.node.catalog.entries(TOOL, server=name)),
+            "duplicates": offered - taken,
+        }

@@ -1,0 +1,96 @@
+"""The operations by which servers come and go."""
+
+import re
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field
+
+from toolbus.app.operations import operation
+from toolbus.app.part import Part
+from toolbus.connections.web import origin
+from toolbus.mesh import discovery
+from toolbus.mesh.discovery import LEASE, LONGEST_LEASE, SERVER, SHORTEST_LEASE
+from toolbus.mesh.leases import Leases
+from toolbus.policy.patterns import wildcard
+from toolbus.protocol.endpoint import Context
+from toolbus.protocol.errors import DENIED, McpError, UsageError
+from toolbus.protocol.revisions import TOOL
+from toolbus.protocol.units import Duration
+from toolbus.protocol.wire import Json
+
+if TYPE_CHECKING:
+    from toolbus.app.node import Node
+
+_OURS = "registered"
+
+
+class Registry(Part):
+    def __init__(self, node: "Node") -> None:
+        super().__init__(node)
+        self.leases, self._taken = Leases(self._take_up), list[Json]()
+
+    async def _take_up(self) -> None:
+        if (registrations := self.leases.of(SERVER)) != self._taken:
+            self._taken, servers = registrations, discovery.servers_of(registrations)
+            self.node.extra_servers[_OURS] = {name: each for name, each in servers.items() if self._is_free(name)}
+            await self.node.apply_servers()
+            for name in servers.keys() & self.node.pool.servers.keys():
+                self.node.pool.servers[name].warm()
+
+    def _is_free(self, name: str) -> bool:
+        return not any(name in servers for by, servers in self.node.extra_servers.items() if by != _OURS)
+
+    def _require_grant(self, ctx: Context, name: str, url: str) -> None:
+        governance, caller = self.node.governance, ctx.caller
+        if governance.stands(caller, "owner"):
+            return
+        patterns = (pattern for role in governance.roles_of(caller) for pattern in role.register)
+        if caller.via or not any(re.fullmatch(wildcard(pattern), name) for pattern in patterns):
+            raise McpError(DENIED, f"This token may not register {name[:100]!r}. Add it to its role's `register`.")
+        discovery.require_own(discovery.key_of(name, url), caller.name, self.leases.held)
+
+    @operation("anyone")
+    async def register(
+        self,
+        ctx: Context,
+        name: str,
+        url: str,
+        lease: Annotated[Duration, Field(ge=SHORTEST_LEASE, le=LONGEST_LEASE)] = LEASE,
+        headers: dict[str, str] | None = None,
+    ) -> Json:
+        """Serve the MCP server at `url` under `name`, on every node. Repeat this within `lease` to stay."""
+        self._require_grant(ctx, name, url)
+        new = discovery.registration(name, url, headers or {}, lease, ctx.caller.name)
+        if name in self.node.config.settings.servers or not self._is_free(name):
+            raise UsageError(f"The name {name!r} belongs to the configuration. Register under another.")
+        discovery.require_room(new, self.leases.held)
+        await self.leases.sync({discovery.key_of(name, url): new})
+        return {"name": name, "lease": lease}
+
+    @operation("anyone")
+    async def deregister(self, ctx: Context, name: str, url: str) -> None:
+        """End a registration now. Its calls in flight may finish."""
+        self._require_grant(ctx, name, url)
+        await self.leases.sync({discovery.key_of(name, url): None})
+
+    @operation("owner")
+    async def registered(self, ctx: Context) -> list[Json]:
+        """Each registration's `name`, `url`, `holder` and `lease`, and its `state` and `tools` on this node."""
+        return [self._described(each) for each in self.leases.of(SERVER)]
+
+    def _described(self, each: Json) -> Json:
+        node, name = self.node, each["name"]
+        server = None if name in node.config.settings.servers else node.pool.servers.get(name)
+        replicas = (
+            dict(zip(server.settings.replicas, server.status().get("replicas", ()), strict=False)) if server else {}
+        )
+        status = replicas.get(each["url"], {"state": "hidden", "problem": "has a name that the configuration uses"})
+        return {
+            "name": name,
+            "url": origin(each["url"]),
+            "holder": each["holder"],
+            "lease": each["lease"],
+            "state": "ejected" if status.get("ejected") else status["state"],
+            "problem": status["problem"],
+            "tools": len(node.catalog.entries(TOOL, server=name)) if server else 0,
+        }

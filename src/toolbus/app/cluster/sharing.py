@@ -1,0 +1,40 @@
+"""A cluster's state folder, whose secrets are those in the shared store, and the move that puts them there."""
+
+import os
+from contextlib import closing
+from pathlib import Path
+
+from toolbus.app.state import State
+from toolbus.mesh.agreeing import agree, secret_mark
+from toolbus.protocol.errors import UsageError
+from toolbus.store.database import Store
+
+
+class SharedState(State):
+    def __init__(self, folder: Path, store: Store) -> None:
+        super().__init__(folder)
+        self._store, self._agreed = store, dict[str, str]()
+
+    def secret(self, name: str) -> str:
+        if name not in self._agreed:
+            self._agreed[name] = agreed = agree(self._store, secret_mark(name), own := super().secret(name))
+            if agreed != own:  # People read tokens from these files, so they must hold the ones that work.
+                if (self.folder / "store.db").exists():  # What is in it may need the old secret.
+                    os.replace(self.folder / name, self.folder / f"{name}.alone")
+                (self.folder / name).touch(0o600)
+                (self.folder / name).write_text(agreed)
+        return self._agreed[name]
+
+
+def move_store(state: State, database: str) -> dict[str, int]:
+    """Copy a lone node's store and secrets to PostgreSQL. Its journals stay, and are folded there by its next start."""
+    from toolbus.mesh.moving import move
+
+    if not (file := state.folder / "store.db").exists():
+        raise UsageError(f"There is nothing to move: this configuration has no store at {file}.")
+    if running := state.running():
+        raise UsageError(f"A node is running for this file, at {running['url']}. Stop it first.")
+    files = [each for pattern in ("*.token", "*.key", "*.alone") for each in state.folder.glob(pattern)]
+    secrets = {each.name.removesuffix(".alone"): each.read_text().strip() for each in files}
+    with closing(Store(file)) as source, closing(Store(database)) as target:
+        return move(source, target, secrets)

@@ -1,0 +1,112 @@
+"""Joining a cluster. Without `cluster:` in the configuration, nothing here runs or is imported."""
+
+import asyncio
+import os
+import socket
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from toolbus.app.cluster.peers import Peers
+from toolbus.app.cluster.registry import Registry
+from toolbus.app.cluster.sharing import SharedState
+from toolbus.app.operations import operation
+from toolbus.app.settings import Config
+from toolbus.mesh.settings import ClusterSettings
+from toolbus.protocol.endpoint import Context
+from toolbus.protocol.errors import Unavailable, UsageError
+from toolbus.protocol.revisions import TOOLBUS_VERSION
+from toolbus.protocol.wire import Json
+
+if TYPE_CHECKING:
+    from toolbus.app.node import Node
+    from toolbus.app.serving import Service
+    from toolbus.mesh.forwarding import Forwarder
+
+NODE_LEASE = 10
+
+
+class Cluster(Registry, Peers):
+    def __init__(self, node: "Node") -> None:
+        super().__init__(node)
+        self.settings = node.config.settings.cluster or ClusterSettings()
+        self.redis = self.settings.redis
+        self._joined, self._own = False, dict[str, Json]()
+        self._forwarders: list[Forwarder] = []
+
+    def database(self) -> str | None:
+        """The shared store's address, if there is one."""
+        return self.settings.database
+
+    async def apply(self, config: Config) -> None:
+        if (config.settings.cluster or ClusterSettings()) != self.settings:
+            raise UsageError("A change to `cluster` needs a restart.")
+        await super().apply(config)
+        if not self._joined:
+            self._joined = True
+            await self._join()
+
+    async def _join(self) -> None:
+        node = self.node
+        if self.settings.database:
+            node.state = SharedState(node.state.folder, node.store)
+            # Now, so that the built-in callers can be known while the store is away.
+            await asyncio.to_thread(lambda: [node.state.secret(f"{name}.token") for name in ("owner", "client")])
+        if self.redis:
+            from toolbus.mesh.shared_leases import SharedLeases
+
+            self.leases = SharedLeases(self.redis, await asyncio.to_thread(lambda: self.bus_id), self._take_up)
+            with suppress(Unavailable):
+                await self.leases.sync()
+
+    def extend(self, service: "Service") -> None:
+        super().extend(service)
+        if self.redis:
+            from toolbus.mesh.forwarding import Forwarder
+
+            service.app = forwarder = Forwarder(service.app, service.http, self.leases)
+            self._forwarders.append(forwarder)
+
+    async def serve(self, service: "Service") -> None:
+        await self.announce("node", service.front.node, self.settings.advertise or self._address(service))
+
+    def _address(self, service: "Service") -> str:
+        """A node that listens on every address gives the one from which it reaches Redis."""
+        if self.redis and service.http.settings.host in ("0.0.0.0", "::"):
+            with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+                probe.connect((urlsplit(self.redis).hostname, 6379))  # This sends nothing.
+                return f"http://{probe.getsockname()[0]}:{service.port.number}"
+        return service.port.url
+
+    async def announce(self, kind: str, id: str, url: str | None = None) -> None:
+        """Be listed among the nodes, until cancelled."""
+        about = {"host": socket.gethostname(), "pid": os.getpid(), "version": TOOLBUS_VERSION, "started": time.time()}
+        self._own[id] = {"kind": kind, "id": id, "url": url, **about, "lease": NODE_LEASE}
+        if self.redis:
+            await self.leases.hold(id, self._own[id])
+
+    @operation("owner")
+    async def nodes(self, ctx: Context) -> list[Json]:
+        """The nodes and workers: `kind`, `id`, `url`, `host`, `pid`, `version`, `started`, and `self` for this one."""
+        live = {each["id"]: each for kind in ("node", "worker") for each in self.leases.of(kind)} | self._own
+        listed = [each | {"self": id in self._own} for id, each in live.items()]
+        return sorted(listed, key=lambda each: (each["kind"], each["started"]))
+
+    async def report(self) -> Json:
+        return {"notes": [self._trouble()]} if self.leases.problem else {}
+
+    def _trouble(self) -> str:
+        return f"{self.leases.problem} Rate-limited calls and registrations are refused until it is back."
+
+    async def examine(self) -> list[Json]:
+        if not self.redis:
+            return []
+        well = f"{len(self.leases.of('node'))} nodes and {len(self.leases.of('worker'))} workers hold leases in Redis"
+        problem = self.leases.problem
+        return [{"subject": "cluster", "ok": not problem, "cause": self._trouble() if problem else well}]
+
+    async def close(self) -> None:
+        for forwarder in self._forwarders:
+            await forwarder.close()
+        await self.leases.close()
