@@ -14,6 +14,9 @@ PARTS = ["protocol", "telemetry", "text", "server", "device", "knowledge"]
 # Taken from the environment that runs this script, each with its licence.
 LIBRARIES = ["click", "docstring-parser", "fastjsonschema", "h11", "snowballstemmer", "uvicorn"]
 MAIN = """\
+import os
+from pathlib import Path
+
 from toolbus.device.main import main
 
 
@@ -21,7 +24,9 @@ def knowledge(paths):
     from toolbus.knowledge.server import create
     from toolbus.knowledge.settings import KnowledgeSettings
 
-    return create(KnowledgeSettings(tuple(paths)))
+    state = Path(os.environ.get("TOOLBUS_HOME") or Path.home() / ".toolbus")
+    state.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return create(KnowledgeSettings(tuple(paths)), state)
 
 
 main(knowledge=knowledge)

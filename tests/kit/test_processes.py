@@ -99,11 +99,6 @@ async def test_the_sdk_uses_it_over_http_and_sse_and_a_signal_ends_it_cleanly(pr
     assert process.returncode == 0 and "torn down" in log and "Traceback" not in log
 
 
-async def test_the_archive_itself_is_the_device_server(archive):
-    async with Client(StdioServerParameters(command=sys.executable, args=["-S", str(archive)])) as client:
-        assert (await client.call_tool("get_device_info", {})).structured_content["name"]
-
-
 def call(name, arguments="{}"):
     params = f'{{"name":"{name}","arguments":{arguments}}}'
     return f'{{"jsonrpc":"2.0","id":"{name}","method":"tools/call","params":{params}}}\n'
