@@ -157,6 +157,21 @@ async def test_jobs_follow_the_port_and_cycles_leak_nothing(server):
     assert len(asyncio.all_tasks()) == tasks
 
 
+async def test_register_holds_a_lease_while_the_port_is_open(server):
+    paths = []
+
+    async def bus(reader, writer):
+        paths.append((await reader.readuntil(b"}")).split()[1])
+        writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(bus, "127.0.0.1", port := free_port()):
+        await server.start(port=0, register={"bus": f"http://127.0.0.1:{port}", "token": TOKEN})
+        await until(lambda: paths)
+        await server.pause()
+    assert (paths[0], paths[-1]) == (b"/api/register", b"/api/deregister")
+
+
 def test_a_host_application_steers_it_from_its_own_thread():
     server, port = Server("embedded"), free_port()
     with server.background(port=port) as running:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from toolbus.server.port import Port
 
 State = Literal["stopped", "starting", "ready", "paused", "stopping"]
+PortJob = Callable[[str], Awaitable[object]]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -60,12 +61,12 @@ class Server(Answers):
         """Where MCP is served, once the port has opened."""
         self._lifespans = [lifespan] if lifespan else []
         self._while_running: list[Callable[[], Awaitable[object]]] = []
-        self._while_listening: list[Callable[[str], Awaitable[object]]] = []
+        self._while_listening: list[PortJob] = []
         self._jobs, self._port_jobs = Jobs(), Jobs()
         self._life = Shared(self._live)
         self._began = 0.0
         self._serving: asyncio.Task[None] | None = None
-        self._listening: tuple[Web, Port] | None = None
+        self._listening: tuple[Web, Port, Sequence[PortJob]] | None = None
         self._waiting: list[asyncio.Future[None]] = []
 
     def lifespan(self, function: F) -> F:
@@ -187,13 +188,16 @@ class Server(Answers):
             raise
 
     def _prepare(self, options: Json) -> Callable[[], Awaitable[None]]:
+        from toolbus.server.kit.registering import Registration
         from toolbus.server.kit.web import Web
         from toolbus.server.port import Port
 
+        register = options.pop("register", None)
         web = Web(self, **options)
+        jobs = [Registration(register, self.name, options)] if register else []
         port = Port(web.http, web.app)
         web.connections = lambda: port.connections
-        return partial(self._serve, web, port)
+        return partial(self._serve, web, port, jobs)
 
     def _launch(self, serve: Callable[[], Any]) -> asyncio.Task[None]:
         if self._serving:
@@ -203,9 +207,9 @@ class Server(Answers):
         self._serving.add_done_callback(self._served)
         return self._serving
 
-    async def _serve(self, web: "Web", port: "Port") -> None:
+    async def _serve(self, web: "Web", port: "Port", jobs: Sequence[PortJob]) -> None:
         async with self.running():
-            self._listening = web, port
+            self._listening = web, port, jobs
             try:
                 await self._settle()
                 await asyncio.Event().wait()
@@ -250,14 +254,14 @@ class Server(Answers):
         async with self._turn:
             if self._listening is None:
                 return
-            web, port = self._listening
+            web, port, jobs = self._listening
             if self._paused:
                 await self._close(web, port, "paused")
             elif self.state != "ready" or self.url is None:
                 await port.open()
                 self.state, self.url = "ready", f"{port.url}/mcp"
                 logs.log.info("listening", extra=logs.fields(server=self.name, url=self.url))
-                self._port_jobs.start(partial(job, self.url) for job in self._while_listening)
+                self._port_jobs.start(partial(job, self.url) for job in (*self._while_listening, *jobs))
                 self._wake()
 
     async def _close(self, web: "Web", port: "Port", state: State) -> None:
