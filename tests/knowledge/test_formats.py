@@ -112,6 +112,15 @@ def test_a_broken_calendar_names_the_cause(text, cause):
         read(".ics", text.encode())
 
 
+def test_a_message_named_as_a_mailbox_names_the_cause():
+    with pytest.raises(Unreadable, match="not a mailbox"):
+        read(".mbox", MAIL.encode())
+
+
+def test_a_megabyte_of_unclosed_tags_is_read():
+    assert read(".eml", b"Content-Type: text/html\n\n" + b"<a " * 300_000 + b"<p>end")[0].text.endswith("\nend\n\n")
+
+
 def test_html_mail_with_attachments():
     mail, forwarded = EmailMessage(), EmailMessage()
     forwarded.set_content("The original.")

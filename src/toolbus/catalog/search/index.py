@@ -21,6 +21,7 @@ SERVER = 0.8  # The share of its server's mean score that a tool gets.
 PARTS = 1.0  # The weight of a tool's best part, beside the whole request.
 SERVED = 0.4  # How much of a part's weight is spent when its best tool is picked.
 MENTION = 0.5  # The share of its score that a tool lends to those that its description names.
+MAX_PICKS = 50  # Further down a list, tools simply follow in order of score.
 SHORTLIST = 30  # Tools weighed for each part, beyond the number asked for.
 
 _IDENTIFIER = re.compile(r"[A-Za-z0-9]+(?:[_.:-]+[A-Za-z0-9]+)*")
@@ -100,7 +101,7 @@ class ToolIndex:
         scale = (fit[0] + PARTS * claims.max(0)).max() or 1
         columns = {place: column for column, place in enumerate(places)}
         lent, score = np.zeros_like(boosts), math.inf
-        while True:
+        for _ in range(MAX_PICKS):
             scores = (fit[0] + PARTS * claims.max(0)) / scale + lent + boosts
             column = int(scores.argmax())
             if (score := min(score, float(scores[column]))) <= 0:
@@ -111,6 +112,9 @@ class ToolIndex:
             companions = self._companions(places[column])
             for other in (columns[place] for place in companions if place in columns):
                 lent[other] = max(lent[other], MENTION * score / math.sqrt(len(companions)))
+        scores[column] = 0
+        for column in np.argsort(-scores, kind="stable")[: np.count_nonzero(scores > 0)].tolist():
+            yield self._ids[places[column]], round(min(score, float(scores[column])), 4)
 
     def _companions(self, place: int) -> set[int]:
         """The tools of its own server that a tool names, as in "call resolve_id first"."""
@@ -120,5 +124,5 @@ class ToolIndex:
 
     def _mentioned(self, text: str) -> list[int]:
         """The tools that a text names. A name that is a plain word, such as `search`, proves nothing."""
-        names = {name for name in _IDENTIFIER.findall(text) if not (name.isalpha() and name[1:].islower())}
-        return [place for name in names for place in self._named.get(name, ())]
+        names = self._named.keys() & _IDENTIFIER.findall(text)
+        return [place for name in names if not (name.isalpha() and name[1:].islower()) for place in self._named[name]]

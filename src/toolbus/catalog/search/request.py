@@ -1,6 +1,7 @@
 """Reading a request: its parts, and the weight of each term in them."""
 
 import re
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -65,6 +66,7 @@ def _weigh(text: str) -> dict[str, float]:
     return dict.fromkeys(_AUTHORING, WEAK) | weights if "~create" in weights or "~write" in weights else weights
 
 
+@lru_cache(maxsize=2**14)
 def _weight(term: str) -> float:
     if is_ideographic(term):
         return WEAK if len(term) == 1 else PAIR

@@ -48,7 +48,8 @@ class Embeddings:
             if self._vectors is None:
                 described = [f"{spaced(tool.server)} {spaced(tool.name)}: {tool.description}" for tool in self._tools]
                 self._vectors = model.embed_all(described, self._cache)
-        likeness = np.array([self._vectors @ model.embed(text) for text in texts])
+        # Unlike `@`, einsum starts no threads that spin on after it.
+        likeness = np.einsum("pd,td->pt", np.array([model.embed(text) for text in texts]), self._vectors)
         above: Scores = np.maximum(likeness - likeness.mean(1, keepdims=True), 0)
         above /= likeness.std(1, keepdims=True) + 1e-6
         return above
@@ -63,7 +64,7 @@ class _Model:
 
         weights = _find(name, _WEIGHTS)
         options = onnxruntime.SessionOptions()
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.intra_op_num_threads = 1  # Texts this short gain little from more, and the bus has calls to serve.
         self._session = onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
         self._tokenizer = Tokenizer.from_file(str(_find(name, ["tokenizer.json"]))).compile()
         self._truncation = Truncation(MAX_TOKENS)

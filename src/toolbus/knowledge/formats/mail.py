@@ -8,26 +8,44 @@ from email.headerregistry import HeaderRegistry, UnstructuredHeader
 from email.message import EmailMessage
 from email.policy import EmailPolicy
 from email.utils import parsedate_to_datetime
-from html.parser import HTMLParser
+from html import unescape
 from typing import Any
 
-from toolbus.knowledge.formats.prose import Section, plain_bytes
+from toolbus.knowledge.formats.prose import Section, Unreadable, plain_bytes
+
+MAX_HEADER = 8000
 
 _HEADERS = ("Subject", "From", "To", "Cc", "Date")
-_SEPARATOR = re.compile(rb"^From \S+ .*\d\d:\d\d.*\n", re.MULTILINE)
+_SEPARATOR = re.compile(rb"^From \S+ .{0,100}\d\d:\d\d.{0,100}\n", re.MULTILINE)
 # Mail that declares the first of each pair is commonly written in the second, which contains it.
 _WIDER = {"gb2312": "gb18030", "gbk": "gb18030", "us-ascii": "utf-8", "iso-8859-1": "cp1252"}
+_MARKUP = re.compile(
+    r"""<!--.*?(?:-->|$) | <(script|style|title)\b.*?(?:</\1\s*>|$)
+      | </?(?:(?P<block>p|div|br|li|t[rdh]|h[1-6]|blockquote)\b|[a-z!?])[^<>]*+>""",
+    re.VERBOSE | re.IGNORECASE,
+)
 
-_as_text = HeaderRegistry()  # We only show addresses, and parsing malformed ones is slow and can fail.
-for _name in _HEADERS:
-    _as_text.map_to_type(_name, UnstructuredHeader)  # type: ignore[arg-type]
-_POLICY = EmailPolicy(header_factory=_as_text)
+
+class _Headers(HeaderRegistry):
+    """We only show addresses, and parsing a malformed one, or any very long header, is slow and can fail."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.registry.update({name.lower(): UnstructuredHeader for name in _HEADERS})
+
+    def __call__(self, name: str, value: Any) -> Any:
+        return super().__call__(name, value[:MAX_HEADER])
+
+
+_POLICY = EmailPolicy(header_factory=_Headers())
 
 
 def mailbox(data: bytes) -> Iterator[Section]:
-    for each in _SEPARATOR.split(plain_bytes(data)):
-        if each.strip():
-            yield from message(re.sub(rb"(?m)^>(>*From )", rb"\1", each))
+    before, *messages = _SEPARATOR.split(plain_bytes(data))
+    if before.strip():
+        raise Unreadable("It is not a mailbox: it does not start with a `From ` line. Name a single message .eml.")
+    for each in messages:
+        yield from message(re.sub(rb"(?m)^>(>*From )", rb"\1", each))
 
 
 def message(data: bytes) -> list[Section]:
@@ -54,32 +72,10 @@ def _text(part: Any) -> str:
         text: str = data.decode(_WIDER.get(charset, charset), "replace")
     except LookupError:  # Such as "unknown-8bit".
         text = data.decode(errors="replace")
-    if part.get_content_subtype() == "html":
-        (page := _Page()).feed(text)
-        page.close()
-        text = "\n".join(filter(None, map(str.strip, "".join(page.pieces).split("\n"))))
-    return "\n".join(text.splitlines()).strip()
+    return "\n".join((_seen(text) if part.get_content_subtype() == "html" else text).splitlines()).strip()
 
 
-class _Page(HTMLParser):
-    """Gathers the text that a reader of some HTML would see."""
-
-    _BLOCKS = re.compile("p|div|br|li|t[rdh]|h[1-6]|blockquote")
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.pieces: list[str] = []
-        self._unseen = False
-
-    def handle_starttag(self, tag: str, attrs: object) -> None:
-        self.handle_endtag(tag)
-        self._unseen = tag in ("script", "style", "title")
-
-    def handle_endtag(self, tag: str) -> None:
-        self._unseen = False
-        if self._BLOCKS.fullmatch(tag):
-            self.pieces.append("\n")
-
-    def handle_data(self, data: str) -> None:
-        if not self._unseen:
-            self.pieces.append(re.sub(r"\s+", " ", data))
+def _seen(page: str) -> str:
+    """The text that a reader of some HTML sees. Anyone can send mail, and html.parser is quadratic on open tags."""
+    text = _MARKUP.sub(lambda tag: "\n" if tag["block"] else "", " ".join(page.split()))
+    return "\n".join(filter(None, map(str.strip, unescape(text).split("\n"))))
