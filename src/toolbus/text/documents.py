@@ -202,7 +202,12 @@ def unknown_key(key: object, known: Iterable[str]) -> str:
     name, known = re.split("[:=]", str(key))[0], list(known)  # What follows may be a value that lacks its space.
     if name != key and name in known:
         return f"write '{name}: ', with a colon and a space, before the value."
-    hint = did_you_mean(name.lower(), known) or f" The keys here are {', '.join(known)}."
+    jumbled = [each for each in known if sorted(each.lower()) == sorted(name.lower())]
+    hint = (
+        did_you_mean(name.lower(), jumbled)
+        or did_you_mean(name.lower(), known)
+        or f" The keys here are {', '.join(known)}."
+    )
     return f"unknown key {name[:80]!r}.{hint}"
 
 

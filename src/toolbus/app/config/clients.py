@@ -100,13 +100,17 @@ class Document:
 
     source: str
     folder: Path
-    workspace: Path
+    personal: bool  # A file of the user's own, which serves whichever project they are in.
     foreign: bool = False  # Whether unknown keys may be a client's own.
     gemini: bool = False
     rest: Entry = field(default_factory=dict)
     servers: dict[str, Written] = field(default_factory=dict)
     inputs: dict[str, Any] = field(default_factory=dict)  # The defaults of VS Code's prompts.
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def workspace(self) -> Path:
+        return Path.cwd() if self.personal else self.folder
 
     def mapping(self, value: Any, at: str) -> Entry:
         return dict(value) if isinstance(value, dict) else build(dict[str, Any], value, self.source, at)
@@ -121,8 +125,7 @@ class Document:
 
 
 def translate(data: Any, folder: Path, path: Path | None) -> Document:
-    # A file of the user's own serves whichever project they are in.
-    document = Document(str(path or "The configuration"), folder, Path.cwd() if path in _user_files() else folder)
+    document = Document(str(path or "The configuration"), folder, path in _user_files())
     data = document.mapping(data, "")
     name = path.name if path else ""
     general = name in _GENERAL_FILES or not _GENERAL_KEYS.isdisjoint(data)

@@ -51,7 +51,7 @@ def parse(data: Any, folder: Path, path: Path | None = None) -> Config:
             for name, written in document.servers.items()
             if (server := _server(document, written, values, fix))
         },
-        middleware=tuple(_absolute_import(each, folder) for each in settings.middleware),
+        middleware=tuple(absolute_import(each, folder) for each in settings.middleware),
     )
     return without_own_command(Config(settings, path, tuple(document.notes)))
 
@@ -119,7 +119,9 @@ def _expand_pairs(pairs: Entry, variables: Variables) -> Entry:
 def _build_server(entry: Entry, source: str, at: str, folder: Path) -> ServerSettings:
     if entry.get("cwd") == "~":  # YAML would have it mean nothing.
         entry["cwd"] = "~"
-    own = {key: entry.pop(key) for key in list(entry) if key not in SERVER_KEYS}
+    cls = builtin_settings(entry.get("builtin"))
+    known = [each.name for each in fields(cls)] if cls else []
+    own = {key: entry.pop(key) for key in list(entry) if key in known or key not in SERVER_KEYS}
     server = build(ServerSettings, entry, source, at)
     for address in filter(None, (server.url, *server.replicas)):
         if not re.match(r"https?://[^\s/]|.*\$\{", address, re.IGNORECASE):
@@ -131,15 +133,16 @@ def _build_server(entry: Entry, source: str, at: str, folder: Path) -> ServerSet
         changes["command"], *args = _command(server.command, folder, Path(changes["cwd"]))
         changes["args"] = (*args, *server.args)
     if server.python:
-        changes["python"] = _absolute_import(server.python, folder)
-    if cls := builtin_settings(server.builtin):
-        known = [each.name for each in fields(cls)]
+        changes["python"] = absolute_import(server.python, folder)
+    if cls:
         for key in own.keys() - known:
             raise UsageError(f"{source}: {at}: {unknown_key(key, [*known, *SERVER_KEYS])}")
         if "paths" in own:
             own["paths"] = [
                 absolute(each, folder) for each in build(tuple[str, ...], own["paths"], source, f"{at}.paths")
             ]
+        if isinstance(own.get("hdc"), str) and os.path.dirname(own["hdc"]):
+            own["hdc"] = absolute(own["hdc"], folder)
         changes["options"] = build(cls, own, source, at)
     return replace(server, **changes)
 
@@ -163,6 +166,6 @@ def _command(command: str, folder: Path, cwd: Path) -> list[str]:
     return [locate(command.strip())]
 
 
-def _absolute_import(target: str, folder: Path) -> str:
+def absolute_import(target: str, folder: Path) -> str:
     found = re.fullmatch(r"(.+\.py)(:[\w.]+)?", target)
     return absolute(found[1], folder) + (found[2] or "") if found else target

@@ -15,6 +15,7 @@ REFERENCE = re.compile(
     r"\$(?P<escaped>\$)?\{(?:(?P<kind>env|input|config|command|file|workspaceFolder):(?!-)(?P<id>[^{}:]+)"
     r"|(?P<name>[A-Za-z_]\w*|/))(?::-(?P<default>(?:[^{}]|\{[^{}]*\})*+))?\}"
 )
+SECRET = re.compile(r"key|token|secret|passw|credential|authoriz|cookie|(\b|_)(pat|pass|auth|dsn)\b", re.IGNORECASE)
 _BARE = re.compile(r"(?<![\w$])\$([A-Z_][A-Z0-9_]*)\b|(?<!\$)\$([A-Za-z_]\w*)")
 
 
