@@ -1,0 +1,68 @@
+"""What JSON Schema's keywords are for: which hold schemas, which constrain a value, and which are only text."""
+
+from collections.abc import Callable
+from typing import Any
+
+from toolbus.protocol.wire import Json
+
+Path = tuple[str | int, ...]
+
+_HOLD_BY_NAME = {"properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"}
+_HOLD = {
+    *("items", "prefixItems", "additionalItems", "contains", "additionalProperties", "propertyNames"),
+    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "unevaluatedItems", "unevaluatedProperties"),
+}
+# By the type of value that they apply to.
+LOWER = {"number": ("minimum", "exclusiveMinimum"), "string": ("minLength",), "array": ("minItems",)}
+UPPER = {"number": ("maximum", "exclusiveMaximum"), "string": ("maxLength",), "array": ("maxItems",)}
+LOWER["object"], UPPER["object"] = ("minProperties",), ("maxProperties",)
+EXACT = {"number": ("multipleOf", "format"), "string": ("pattern", "format"), "array": ("uniqueItems",)}
+# Those whose effect we can reason about. Any other constraint has to stay as it is.
+PLAIN = {
+    *("type", "enum", "const", "required", "properties", "additionalProperties", "items"),
+    *(keyword for table in (LOWER, UPPER, EXACT) for keywords in table.values() for keyword in keywords),
+}
+CONSTRAINTS = (PLAIN | _HOLD | _HOLD_BY_NAME) - {"$defs", "definitions"}
+CONSTRAINTS |= {"dependentRequired", "minContains", "maxContains", "$ref", "$dynamicRef", "$recursiveRef"}
+_NOT_TEXT = CONSTRAINTS | {
+    *("$defs", "definitions", "$schema", "$id", "$anchor", "$dynamicAnchor", "$recursiveAnchor"),
+    *("default", "discriminator", "x-mcp-header"),
+}
+
+
+def text_of(schema: Json) -> Json:
+    """Its own descriptions, titles and examples, and any keyword that we do not know: a model reads them all."""
+    return {keyword: value for keyword, value in schema.items() if keyword not in _NOT_TEXT}
+
+
+def with_children(schema: Json, change: Callable[[Any, Path], Any]) -> Json:
+    """A copy in which each schema directly inside is what `change` makes of it and of the way to it."""
+
+    def changed(keyword: str, value: Any) -> Any:
+        if keyword in _HOLD_BY_NAME and isinstance(value, dict):
+            return {name: change(each, (keyword, name)) for name, each in value.items()}
+        if keyword in _HOLD and isinstance(value, list):
+            return [change(each, (keyword, at)) for at, each in enumerate(value)]
+        return change(value, (keyword,)) if keyword in _HOLD else value
+
+    return {keyword: changed(keyword, value) for keyword, value in schema.items()}
+
+
+def texts(schema: Any) -> dict[Path, Json]:
+    """The text of every schema in it, by path."""
+    found: dict[Path, Json] = {}
+
+    def note(path: Path, text: Json) -> Json:
+        found[path] = text
+        return text
+
+    rewritten(schema, note)
+    return found
+
+
+def rewritten(schema: Any, text_for: Callable[[Path, Json], Json], path: Path = ()) -> Any:
+    """A copy in which every schema has the text that `text_for` gives for its path and its present text."""
+    if not isinstance(schema, dict):
+        return schema
+    copy = with_children(schema, lambda child, way: rewritten(child, text_for, path + way))
+    return {keyword: value for keyword, value in copy.items() if keyword in _NOT_TEXT} | text_for(path, text_of(schema))

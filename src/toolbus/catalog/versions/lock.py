@@ -1,0 +1,71 @@
+"""`toolbus.lock`: the definitions that a person has accepted, and what may be served beside them."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec.json
+
+from toolbus.catalog.intake import definitions
+from toolbus.catalog.versions.grading import Change, Tools, changes, with_text_of
+from toolbus.protocol.errors import UsageError
+from toolbus.protocol.revisions import TOOL
+from toolbus.protocol.wire import Json, decode, encode
+from toolbus.text.documents import read_text
+
+FORMAT = 1
+
+
+def by_name(tools: list[Json]) -> dict[str, Json]:
+    """Those that can be served, as the catalog will have them."""
+    return {tool["name"]: tool for tool in definitions(TOOL, tools)[0]}
+
+
+@dataclass(frozen=True)
+class Lock:
+    servers: dict[str, Tools] = field(default_factory=dict)
+    complete: bool = False  # Whether a server that it does not name is new, or is simply not locked.
+
+    @classmethod
+    def read(cls, file: Path | None) -> "Lock":
+        """With no file, nothing is locked."""
+        if file is None or not os.path.lexists(file):
+            return cls()
+        try:
+            data = decode(read_text(file).encode())
+            if data["format"] != FORMAT:
+                raise UsageError(f"{file} was written by a newer toolbus. Upgrade toolbus.")
+            servers: dict[str, Tools] = {name: by_name(tools) for name, tools in data["servers"].items()}
+            return cls(servers, data["complete"] is not False)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            cause = f": {error}" if isinstance(error, ValueError) else ""
+            fix = "Resolve any merge conflict, or delete it and run `toolbus lock`"
+            raise UsageError(f"{file} is not a valid lock file{cause}. {fix}.") from None
+
+    def write(self, file: Path) -> None:
+        """In a stable order, so that a change to it is a small diff. A lock of nothing is no file."""
+        servers = {server: [tools[name] for name in sorted(tools)] for server, tools in sorted(self.servers.items())}
+        text = msgspec.json.format(encode({"format": FORMAT, "complete": self.complete, "servers": servers}))
+        draft = file.resolve().with_name(f".{file.name}.{os.getpid()}")
+        try:
+            if self == Lock():
+                file.unlink(missing_ok=True)
+            else:
+                draft.write_bytes(text + b"\n")
+                draft.replace(file.resolve())
+        except OSError as error:
+            raise UsageError(f"Cannot write {file}: {error.strerror}. It is unchanged.") from None
+
+    def covers(self, server: str) -> bool:
+        return self.complete or server in self.servers
+
+    def admit(self, server: str, live: Tools) -> tuple[list[Json], list[Change]]:
+        """The definitions to serve, and how the live ones differ from the locked."""
+        locked, served = self.servers.get(server, {}), dict(live)
+        for change in (found := changes(locked, live)):
+            name = change["tool"]
+            if change["grade"] in ("new", "breaking"):
+                served.pop(name, None)
+            else:
+                served[name] = with_text_of(locked[name], live[name])
+        return list(served.values()), found

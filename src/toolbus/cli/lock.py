@@ -1,0 +1,69 @@
+"""The commands that show and accept changes to tools."""
+
+import sys
+from datetime import datetime
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from toolbus.cli.reaching import HERE, Json, Where, operate
+from toolbus.cli.showing import note, say, show_json
+
+
+def _show(changes: list[Any]) -> None:
+    for change in changes:
+        when = f"{datetime.fromtimestamp(change['at']):%Y-%m-%d %H:%M}  " if "at" in change else ""
+        lines = [f"{when}{change['grade']:<10}  {change['id']}"]
+        if change["grade"] != "new":
+            lines += [f"    {each['grade']}: {each['what']}" for each in change["differences"]]
+        if change.get("breaks"):
+            lines.append(f"    It breaks {', '.join(change['breaks'])}.")
+        for line in lines:
+            say(line.replace("\n", r"\n"))  # A tool's name must not pass for a line of ours.
+
+
+def lock(
+    server: Annotated[str | None, Parameter(help="Only this server.")] = None,
+    /,
+    *,
+    check: Annotated[bool, Parameter(help="Write nothing, and fail on any change that is not compatible.")] = False,
+    json: Json = False,
+    where: Where = HERE,
+) -> None:
+    result = operate(where, "lock", check=check, server=server)
+    if json:
+        show_json(result)
+    else:
+        _show(result["changes"])
+        for failure in result["failures"].values():
+            note(f"error: {failure}")
+        grave = sum(each["grade"] != "compatible" for each in result["changes"])
+        if not check:
+            say(f"Locked {result['tools']} tools in {result['file']}.")
+        elif grave:
+            say(f"Changes that are not compatible: {grave}. Accept them with `toolbus lock`.")
+        elif result["ok"]:
+            say(f"All {result['tools']} tools are compatible with {result['file']}.")
+    if not result["ok"]:
+        sys.exit(1)
+
+
+def versions(
+    tool: Annotated[str | None, Parameter(help="Only this tool's id, or this server.")] = None,
+    /,
+    *,
+    accept: Annotated[bool, Parameter(help="Accept the changes that are waiting.")] = False,
+    n: Annotated[int, Parameter(name="-n", help="How many past changes to show.")] = 100,
+    json: Json = False,
+    where: Where = HERE,
+) -> None:
+    result = operate(where, "accept_versions", tool=tool) if accept else operate(where, "versions", tool=tool, n=n)
+    if json:
+        return show_json(result)
+    sections = {"Accepted": result} if accept else {"Waiting": result["waiting"], "History": result["history"]}
+    for title, changes in sections.items():
+        if changes:
+            say(f"{title}:")
+            _show(changes)
+    if not any(sections.values()):
+        say("No change is waiting." if accept else "No tool has changed since it was first seen.")
