@@ -1,0 +1,109 @@
+"""`toolbus login`: the browser's part of a sign-in, which happens on the person's machine wherever the bus is."""
+
+import asyncio
+import socket
+import sys
+import threading
+import webbrowser
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, redirect_stdout
+from typing import Annotated, Any
+from urllib.parse import parse_qs, urlsplit
+
+from cyclopts import Parameter
+
+from toolbus.cli.asking import terminal_context
+from toolbus.cli.reaching import HERE, Operate, Where, reach
+from toolbus.cli.servers import Server
+from toolbus.cli.showing import note, say
+from toolbus.protocol.errors import UsageError
+from toolbus.server.running import run
+
+_PATIENCE = 600
+
+
+def login(
+    server: Server,
+    /,
+    *,
+    caller: Annotated[str | None, Parameter(help="The caller to sign in for, with `per_caller`.")] = None,
+    no_browser: Annotated[bool, Parameter(help="Only print the address.")] = False,
+    paste: Annotated[bool, Parameter(help="The browser is elsewhere: paste the address that it ends at.")] = False,
+    logout: Annotated[bool, Parameter(help="Delete the sign-in instead.")] = False,
+    where: Where = HERE,
+) -> None:
+    async def work() -> str:
+        async with _bus(where) as operate:
+            if logout:
+                revoked = (await operate("logout", server=server, caller=caller))["revoked"]
+                return f"Signed out of {server}{', and its tokens are revoked' if revoked else ''}."
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                port = probe.getsockname()[1]
+            begun = await operate("login", server=server, port=port, caller=caller)
+            if url := begun["url"]:
+                address = _pasted(url) if paste else await _returned(url, begun["redirect_uri"], not no_browser)
+                await operate("finish_login", server=server, address=address, caller=caller)
+            return f"Signed in to {server}."
+
+    with redirect_stdout(sys.stderr):  # A server in this process may print.
+        outcome = run(work())
+    say(outcome)
+
+
+@asynccontextmanager
+async def _bus(where: Where) -> AsyncIterator[Operate]:
+    """Here a URL is a bus, at which a caller signs in to one of its servers."""
+    if where.url is None:
+        async with reach(where) as operate:
+            yield operate
+        return
+    from toolbus.app.remote import Remote
+
+    (bus,) = where.load().settings.servers.values()
+    given = next((value for name, value in bus.headers.items() if name.lower() == "authorization"), None)
+    if given is None:
+        raise UsageError(
+            "To sign in at a bus, add --header 'Authorization: Bearer YOUR_TOKEN'. "
+            "To sign in to this address itself, first put it in a file with `toolbus add`."
+        )
+    remote = Remote(where.url.rstrip("/").removesuffix("/mcp"), given.split()[-1] if given else "")
+
+    async def at_the_bus(name: str, /, **arguments: Any) -> Any:
+        return await remote(name, terminal_context(), arguments)
+
+    yield at_the_bus
+
+
+def _pasted(url: str) -> str:
+    note(f"Sign in at:\n\n{url}\n\nThe browser will end at a page that does not load. Paste that page's address here:")
+    return sys.stdin.readline().strip()
+
+
+async def _returned(url: str, redirect_uri: str, open_browser: bool) -> str:
+    """The address at which the browser comes back."""
+    from aiohttp import web
+
+    back, state = urlsplit(redirect_uri), parse_qs(url.rpartition("?")[2]).get("state", [""])[0]
+    if back.hostname not in ("127.0.0.1", "localhost", "::1") or not url.startswith(("http://", "https://")):
+        raise UsageError("The bus asked for a sign-in that is not a web page with a way back to this machine.")
+    arrived: asyncio.Queue[str] = asyncio.Queue()
+
+    async def receive(request: web.BaseRequest) -> web.Response:
+        if request.query.get("state") != state:
+            return web.Response(status=404)
+        arrived.put_nowait(f"http://{back.netloc}{request.raw_path}")
+        return web.Response(text="You can close this page, and go back to the terminal.")
+
+    await (runner := web.ServerRunner(web.Server(receive, access_log=None), shutdown_timeout=1)).setup()
+    try:
+        await web.TCPSite(runner, back.hostname, back.port).start()
+        note(f"Sign in at:\n\n{url}\n")
+        if open_browser:  # Some browsers do not return until they are closed.
+            threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
+        return await asyncio.wait_for(arrived.get(), _PATIENCE)
+    except TimeoutError:
+        raise UsageError("The browser did not come back. If it is on another machine, use --paste.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot listen on {back.netloc}: {error.strerror}. Free that port, or use --paste.") from None
+    finally:
+        await runner.cleanup()
