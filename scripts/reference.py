@@ -3,11 +3,11 @@
 import json
 import sys
 from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from toolbus.app.config import json_schema
+from toolbus.cli.commands import app
 
 DOCS = Path(__file__).parent.parent / "docs"
 NOTICE = "<!-- Written by scripts/reference.py. -->"
@@ -75,19 +75,21 @@ def configuration(schema: dict[str, Any]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def pages() -> Iterator[tuple[str, str]]:
+def configuration_pages() -> dict[str, str]:
     schema = json_schema()
-    yield "toolbus.schema.json", json.dumps(schema, indent=2) + "\n"
-    yield "reference-configuration.md", configuration(schema)
-    if find_spec("toolbus.cli.commands"):
-        from toolbus.cli.commands import app
-
-        yield "reference-commands.md", f"{NOTICE}\n{app.generate_docs().strip()}\n"
+    return {
+        "toolbus.schema.json": json.dumps(schema, indent=2) + "\n",
+        "reference-configuration.md": configuration(schema),
+    }
 
 
-def main(check: bool, folder: Path = DOCS) -> int:
+def command_pages() -> dict[str, str]:
+    return {"reference-commands.md": f"{NOTICE}\n{app.generate_docs().strip()}\n"}
+
+
+def main(pages: dict[str, str], check: bool, folder: Path = DOCS) -> int:
     stale = 0
-    for name, text in pages():
+    for name, text in pages.items():
         if not check:
             (folder / name).write_text(text, encoding="utf-8")
         elif not (folder / name).exists() or (folder / name).read_text(encoding="utf-8") != text:
@@ -97,4 +99,4 @@ def main(check: bool, folder: Path = DOCS) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main("--check" in sys.argv))
+    sys.exit(main(configuration_pages() | command_pages(), "--check" in sys.argv))

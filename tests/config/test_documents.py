@@ -76,6 +76,7 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for
         ("a.json", '{"a": 1, "a": "hunter22"}', "'a' is written twice"),
         ("a.json", '// c\n{"a": "C:\\hunter22"}', r"line 2.*write each \\ as"),
         ("a.json", "{“a”: 1}", "plain quotes"),
+        ("a.json", "```json\n{}\n```", "Remove the ```"),
         ("a.toml", "a = 1\nb = hunter22\n", "line 2.*quotes"),
         ("a.yaml", b"a: 1\nb: caf\xe9", "line 2.*UTF-8"),
     ],

@@ -1,5 +1,6 @@
 import json
 import runpy
+from functools import partial
 from pathlib import Path
 
 import jsonschema_rs
@@ -111,7 +112,8 @@ def test_the_schema_judges_as_the_loader_does():
 
 
 def test_the_reference_check_notices_a_stale_page(tmp_path):
-    main = runpy.run_path(str(FILES.parents[2] / "scripts/reference.py"))["main"]
+    script = runpy.run_path(str(FILES.parents[2] / "scripts/reference.py"))
+    main = partial(script["main"], script["configuration_pages"]())
     assert main(False, tmp_path) == main(True, tmp_path) == 0
     page = tmp_path / "reference-configuration.md"
     assert "| `call_timeout` | amount | `60` |" in page.read_text()

@@ -173,6 +173,17 @@ def test_a_mistake_names_the_file_the_key_and_the_fix(name, content, message):
     assert message in str(error.value) and name in str(error.value) and "hunter22" not in str(error.value)
 
 
+@pytest.mark.parametrize("timeout", [60, "60", 60000, "60000", "1m"])
+def test_a_clients_timeout_in_either_unit(timeout, here):
+    config = parse({"mcpServers": {"a": {"command": "a", "timeout": timeout}}}, here)
+    assert config.settings.servers["a"].call_timeout == 60
+
+
+def test_a_pasted_header_with_an_invisible_character_is_a_problem(here):
+    config = parse({"servers": {"a": {"url": DOCS, "headers": {"Authorization": "Bearer\xa0k"}}}}, here)
+    assert "header Authorization" in config.settings.servers["a"].problem
+
+
 def test_a_clients_unknown_key_is_noted():
     config = load(written("a.json", {"mcpServers": {"a": {"command": "x", "colour": "red"}}}))
     assert "a" in config.settings.servers and "'colour'" in config.notes[0]

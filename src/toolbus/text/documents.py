@@ -116,7 +116,8 @@ def _toml(text: str, source: str) -> Any:
 
 
 def _yaml(text: str, source: str) -> Any:
-    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
 
     if len(text.encode()) > MAX_YAML_BYTES:
         raise UsageError(f"{source} is larger than the {MAX_YAML_BYTES >> 20} MB allowed for YAML. Write it as JSON.")
@@ -162,13 +163,15 @@ def _yaml(text: str, source: str) -> Any:
 
 
 def _fix(text: str, line: int, cause: str, otherwise: str) -> str:
-    written = "".join(text.split("\n")[line - 1 : line])
+    written = "".join(text.split("\n")[max(line - 2, 0) : line])  # A parser may notice one line late.
+    if "```" in written:
+        return "Remove the ``` lines that came with the pasted text."
     if "\\t" in cause:
         return "Use spaces, not tabs."
     if "\\" in written and re.search("escape|hex", cause, re.IGNORECASE):
         return "Inside double quotes, write each \\ as \\\\, or use / in paths."
     if odd := re.search("[“”‘’，：\xa0\u3000\u200b\ufeff]", written):
-        return f"The line has the character {odd[0]!r}. Type plain quotes, punctuation and spaces."
+        return f"There is a {odd[0]!r} near it. Type plain quotes, punctuation and spaces."
     return otherwise
 
 
@@ -274,7 +277,8 @@ def _fit_union(members: tuple[Any, ...], value: Any, at: str) -> Any:
         return None
 
     def aptness(member: Any) -> tuple[bool, bool, int]:
-        shared = len(_hints(member).keys() & value) if is_dataclass(member) and isinstance(value, dict) else 0
+        keys = {field.name for field in fields(member)} if is_dataclass(member) else set()
+        shared = len(keys & value.keys()) if isinstance(value, dict) else 0
         return member is type(plain(value)), _shape_of(member) == _shape(value), shared
 
     misfits = []

@@ -152,8 +152,8 @@ def translate(data: Any, folder: Path, path: Path | None) -> Document:
     for server, written in document.servers.items():
         if server in off or (on and server not in on):
             written.entry["disabled"] = True
-    if document.foreign and not document.servers and not document.rest and not data.keys() & set(ROOTS):
-        document.notes.append(f"{document.source} names no servers. They belong under 'mcpServers'.")
+    if path and not document.servers and not document.rest and not data.keys() & set(ROOTS):
+        document.notes.append(f"{path} names no servers. They belong under {ROOTS[document.foreign]!r}.")
     return document
 
 
@@ -197,8 +197,9 @@ def _entry(document: Document, theirs: Entry, at: str) -> Entry:
         ours = _RENAMED.get(key, key)
         if key == "timeout" and document.foreign:
             # Gemini CLI and Claude Code count milliseconds, and others seconds, of which nobody means a thousand.
-            number = isinstance(value := plain(value), int | float)
-            entry.setdefault("call_timeout", value / 1000 if number and (document.gemini or value >= 1000) else value)
+            number = re.fullmatch(r"\d+(\.\d*)?", str(value := plain(value)).strip())
+            in_ms = number and (document.gemini or float(value) >= 1000)
+            entry.setdefault("call_timeout", float(value) / 1000 if in_ms else value)
         elif key in _CONVERTED or key in _IRRELEVANT or _is_comment(key) or value is None:
             continue
         elif ours in SERVER_KEYS or (theirs.get("builtin") and key not in DERIVED):

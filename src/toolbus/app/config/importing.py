@@ -67,7 +67,9 @@ def _moved(written: Written, document: Document, home: Path) -> Entry:
     def anchor(path: str) -> str:
         return path if path.startswith(("~", "$")) or "://" in path else absolute(path, written.folder)
 
-    entry = {key: value for key, value in written.entry.items() if value not in ({}, []) or key in ("include", "login")}
+    entry: Entry = {
+        key: value for key, value in written.entry.items() if value not in ({}, []) or key in ("include", "login")
+    }
     if document.gemini:
         entry = map_text(entry, lambda text: with_braces(text, os.environ))
     entry = map_text(entry, lambda text: REFERENCE.sub(respell, text))

@@ -99,6 +99,9 @@ def _server(document: Document, written: Written, values: Mapping[str, str], fix
     variables.theirs = ()
     entry = variables.expand(entry) | pairs | {"args": args}
 
+    for name, value in entry["headers"].items():
+        if isinstance(value, str) and not value.isprintable():
+            variables.problems.append(f"The header {name} has a line break or an invisible character. Retype it.")
     problem = " ".join(variables.problems) or None
     try:
         return replace(_build_server(entry, source, at, written.folder), problem=problem)
