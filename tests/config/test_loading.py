@@ -71,7 +71,6 @@ EXPECTED = {
 def here(tmp_path, monkeypatch):
     folder = shutil.copytree(Path(__file__).parent / "files", tmp_path / "project")
     (folder / "bin").mkdir()
-    (folder / "bin/server").touch()
     monkeypatch.chdir(folder)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("KEY", "hunter22")

@@ -72,7 +72,7 @@ def _moved(written: Written, document: Document, home: Path) -> Entry:
     }
     if document.gemini:
         entry = map_text(entry, lambda text: with_braces(text, os.environ))
-    entry = map_text(entry, lambda text: REFERENCE.sub(respell, text))
+    entry = dict(map_text(entry, lambda text: REFERENCE.sub(respell, text)))
     if entry.get("disabled") is False:
         del entry["disabled"]
     if written.folder == home:
@@ -85,6 +85,7 @@ def _moved(written: Written, document: Document, home: Path) -> Entry:
     anywhere = document.personal and not written.at.startswith("projects") and not any(w[:1] == "." for w in words)
     if "command" in entry and not anywhere:
         entry.setdefault("cwd", str(written.folder))
-    if words[0].startswith(".") and os.path.isfile(program := anchor(words[0])):
+    is_path = os.path.dirname(words[0]) and " " not in words[0]
+    if is_path and (os.path.isfile(program := anchor(words[0])) or entry.get("cwd") == str(written.folder)):
         entry["command"] = program
     return entry
