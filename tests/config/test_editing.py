@@ -119,3 +119,10 @@ def test_the_reference_check_notices_a_stale_page(tmp_path):
     assert "| `call_timeout` | amount | `60` |" in page.read_text()
     page.write_text("stale")
     assert main(True, tmp_path) == 1
+
+
+def test_importing_no_servers_still_leaves_a_file_that_loads(tmp_path):
+    (source := tmp_path / "settings.json").write_text('{"theme": "dark"}')
+    target = tmp_path / "toolbus.yaml"
+    assert "names no servers" in import_file(source, target)[0]
+    assert not load(target).settings.servers

@@ -42,7 +42,7 @@ def import_file(source: Path | None, target: Path) -> list[str]:
             lines.append(f"Added {name!r}" + ("." if server else ", disabled."))
     if document.rest:
         lines.append(f"Only servers are imported. Copy these keys yourself: {', '.join(document.rest)}.")
-    if len(draft.servers) > before:
+    if len(draft.servers) > before or not target.exists():
         draft.save()
         added = {name: draft.servers[name] for name in list(draft.servers)[before:]}
         servers = parse({"servers": added}, target.absolute().parent).settings.servers
