@@ -46,6 +46,8 @@ def ids(query, n=10, tools=TOOLS, semantic=False, **options):
         ("cash flow", "money:get_cashflow"),
         ("in parsecs", "measure:scale"),
         ("what is in /home/lights/a.txt", "files:read_file"),
+        ("Something short, in /tmp/简报.md", "files:write_file"),
+        ("Something short, from notes.md", "files:read_file"),
         ("draw a pie chart with zoo:feed", "zoo:feed"),
     ],
 )

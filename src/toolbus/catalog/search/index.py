@@ -17,7 +17,7 @@ from toolbus.catalog.search.semantic import Embeddings, chosen_model
 from toolbus.protocol.wire import Json
 
 SEMANTIC = 0.22  # What one deviation of likeness is worth, beside a word that only one tool has.
-SERVER = 0.8  # The share of its server's mean score that a tool gets.
+SERVER = 1.2  # The share of its server's mean score that a tool gets.
 PARTS = 1.0  # The weight of a tool's best part, beside the whole request.
 SERVED = 0.4  # How much of a part's weight is spent when its best tool is picked.
 MENTION = 0.5  # The share of its score that a tool lends to those that its description names.
@@ -73,8 +73,7 @@ class ToolIndex:
         visible = functools.cache(lambda place: not allowed or allowed(self._ids[place]))
         shortlist = set(filter(visible, boosts))
         for row in evidence:
-            ranked = np.argsort(-row)[: np.count_nonzero(row)]
-            shortlist.update(islice(filter(visible, map(int, ranked)), n + SHORTLIST))
+            shortlist.update(islice(filter(visible, _ranked(row)), n + SHORTLIST))
         if not (places := sorted(shortlist)):
             return []
         extra = np.array([boosts.get(place, 0) for place in places], np.float32)
@@ -126,3 +125,11 @@ class ToolIndex:
         """The tools that a text names. A name that is a plain word, such as `search`, proves nothing."""
         names = self._named.keys() & _IDENTIFIER.findall(text)
         return [place for name in names if not (name.isalpha() and name[1:].islower()) for place in self._named[name]]
+
+
+def _ranked(scores: Scores) -> Iterator[int]:
+    """The places with a score, best first. Those far below the best are sorted only if someone reads that far."""
+    high = scores > scores.max() / 3
+    for band in (high, ~high & (scores > 0)):
+        places = np.flatnonzero(band)
+        yield from places[np.argsort(-scores[places])].tolist()
