@@ -232,7 +232,7 @@ async def test_one_action_on_several_devices(hdc, connect):
     second.set(power="OFF")
     taps = await client.call("tap", at=[5, 5], device=["A", "B", "C", "A"])
     assert taps.is_error and [each["ok"] for each in taps.data["results"].values()] == [True, False, False]
-    assert len(first.calls("uitest", "uiInput")) == 1
+    assert "\nB: The screen is off." in taps.text and len(first.calls("uitest", "uiInput")) == 1
 
 
 async def test_one_ui_operation_at_a_time_on_each_device(hdc, connect):

@@ -101,6 +101,6 @@ def test_a_wrong_flag_is_explained(flags, words):
 def test_the_regression_example_passes_and_can_fail(tmp_path):
     config, example = ROOT / "examples/ui-regression.toolbus.yaml", ROOT / "examples/ui-regression.yaml"
     assert (done := toolbus("run", example, "-c", config)).returncode == 0, done.stderr
-    (broken := tmp_path / "broken.yaml").write_text(example.read_text().replace("count: 1", "count: 2"))
+    (broken := tmp_path / "broken.yaml").write_text(example.read_text().replace("count: 1", "count: 2, timeout: 0"))
     done = toolbus("run", broken, "-c", config)
     assert done.returncode and "Assertion failed" in done.stdout + done.stderr

@@ -8,8 +8,9 @@ from toolbus.device.bridge import Device, DeviceError, PlatformBridge
 from toolbus.device.tools import DeviceTools
 from toolbus.protocol.errors import did_you_mean
 from toolbus.protocol.results import Result
-from toolbus.protocol.wire import Json
+from toolbus.protocol.wire import Json, encode
 from toolbus.server.kit import Text, result
+from toolbus.server.kit.content import present
 from toolbus.telemetry.logs import log
 
 Action = Callable[[DeviceTools], Awaitable[Any]]
@@ -110,8 +111,12 @@ class Fleet:
 
         skipped = [_entry(each.device) for each in self._known.values() if everyone and each.device.problem]
         outcomes, pictures = zip(*await asyncio.gather(*map(attempt, ids)), strict=True)
-        data = {"results": dict(zip(ids, outcomes, strict=True))} | ({"skipped": skipped} if skipped else {})
-        whole = result(data=data, is_error=not all(outcome["ok"] for outcome in outcomes))
+        data = present(results=dict(zip(ids, outcomes, strict=True)), skipped=skipped or None)
+        if all(outcome["ok"] for outcome in outcomes):
+            whole = result(data=data)
+        else:  # In lines, since this is what a person reads when a test fails.
+            lines = (f"{id}: {each.get('error') or encode(each).decode()}" for id, each in data["results"].items())
+            whole = result("\n".join(lines), data=data, is_error=True)
         whole["content"] += [block for blocks in pictures for block in blocks]
         return whole
 
