@@ -21,7 +21,9 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport):
         self.transport, self.parser, self.headers = transport, httptools.HttpResponseParser(self), {}
-        self.data_received = self.parser.feed_data
+
+    def data_received(self, data):
+        self.parser.feed_data(data)
 
     def on_header(self, name, value):
         self.headers[name.lower()] = value

@@ -28,11 +28,10 @@ def score_server(url, revision, folder, also=()):
     return _score([*required("server", revision), *also], folder, "server-")
 
 
-def score_client(command, revision, folder, scenarios):
-    """Run scenarios against a client, one at a time. The suite adds a URL to `command`."""
-    for scenario in scenarios:
-        _run("client", "--command", command, "--scenario", scenario, "--spec-version", revision, "-o", folder)
-    return _score(scenarios, folder, "")
+def score_client(command, revision, folder):
+    """Run a revision's scenarios against a client, and score the required ones. The suite adds a URL to `command`."""
+    _run("client", "--command", command, "--requirements", revision, "--timeout", "150000", "-o", folder)
+    return _score(required("client", revision), folder, "")
 
 
 def _run(*words):

@@ -48,7 +48,7 @@ class Bus:
     """
 
     def __init__(self, config: Config, middleware: Sequence[Middleware] = (), caller: Caller = OWNER) -> None:
-        self._node, self._caller, self._open = Node(config, middleware=middleware), caller, False
+        self._node, self.caller, self._open = Node(config, middleware=middleware), caller, False
 
     @classmethod
     def from_config(
@@ -93,7 +93,7 @@ class Bus:
         params: Json = {"name": id, "arguments": arguments or {}}
         if idempotency_key:
             params["_meta"] = {KEY: idempotency_key}
-        ctx = Context(self._caller)
+        ctx = Context(self.caller)
         if on_progress or elicit:
             ctx.channel, ctx.progress_token = _Callbacks(on_progress, elicit), 0
             ctx.capabilities = {"elicitation": {"form": {}, "url": {}}} if elicit else {}
@@ -112,16 +112,16 @@ class Bus:
 
     async def read(self, uri: str) -> Result:
         """Read a resource, by its URI or its id."""
-        return Result(await self.handle(Request(READ, {"uri": uri}), Context(self._caller)))
+        return Result(await self.handle(Request(READ, {"uri": uri}), Context(self.caller)))
 
     async def prompt(self, id: str, arguments: Json | None = None) -> Result:
         return Result(
-            await self.handle(Request(GET, {"name": id, "arguments": arguments or {}}), Context(self._caller))
+            await self.handle(Request(GET, {"name": id, "arguments": arguments or {}}), Context(self.caller))
         )
 
     async def operate(self, name: str, /, **arguments: Any) -> Any:
         """Run any operation of the admin API, such as `status` or `audit`."""
-        return await self.node.operations(name, Context(self._caller), arguments)
+        return await self.node.operations(name, Context(self.caller), arguments)
 
     async def tools(self, *, server: str | None = None, tag: str | None = None) -> list[Json]:
         return list(await self.operate("tools", server=server, tag=tag))

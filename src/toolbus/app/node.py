@@ -36,7 +36,7 @@ class Node:
         self.stages, self.listeners, self._middleware = Stages(), Listeners(), middleware
         # Servers that parts bring, by who brings them. A name in the file comes first.
         self.extra_servers: dict[str, dict[str, ServerSettings]] = {}
-        self._changing = asyncio.Lock()
+        self._changing, self._has_road = asyncio.Lock(), False
         self.observing, self.cluster, self.governance = Observing(self), Cluster(self), Governance(self)
         self.versions, self.logins, self.agents = Versions(self), Logins(self), Agents(self)
         self.using, self.servers, self.market = Using(self), Servers(self), Market(self)
@@ -62,6 +62,7 @@ class Node:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self._has_road = False
         await self._stack.aclose()
 
     async def reconfigure(self, config: Config) -> None:
@@ -80,11 +81,14 @@ class Node:
             await part.apply(config)
         self.pool.around.settings = config.settings.pool
         self.road.compose(config.settings, self.stages)
+        self._has_road = True
         await self.apply_servers()
 
     async def apply_servers(self) -> None:
         """Bring the pool and the catalog in line with the file and with `extra_servers`."""
         async with self._changing:
+            if not self._has_road:  # A part may learn of a server before the others are ready, or as we close.
+                return
             settings = self.config.settings
             extra = {name: each for brought in self.extra_servers.values() for name, each in brought.items()}
             servers = settings.servers | {name: each for name, each in extra.items() if name not in settings.servers}

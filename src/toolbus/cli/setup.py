@@ -27,8 +27,7 @@ def init(
         file for client, file in found if sys.stdin.isatty() and confirm(f"Import {client}'s {file}?")
     ]
     for file in chosen or [source]:
-        names = config.import_file(file, target)
-        say(f"{target}: {', '.join(names) or 'no servers'} added{f' from {file}' if file else ''}.")
+        say("\n".join(config.import_file(file, target)))
     if found and not sys.stdin.isatty():
         note("\n  ".join(["To import a client's servers:", *(f"toolbus init {file}" for _, file in found)]))
     if not was_there:

@@ -68,7 +68,7 @@ def marks_of(schema: Json) -> Marks:
         if not isinstance(name, str) or not _TOKEN.fullmatch(name) or PARAM_PREFIX + name.lower() in marks:
             raise ValueError(f"{_MARK} {name!r} is not a valid and unique header name")
         types = marked["type"] if isinstance(marked.get("type"), list) else [marked.get("type")]
-        if any(each not in ("string", "integer", "boolean", "null") for each in types):
+        if types == ["null"] or any(each not in ("string", "integer", "boolean", "null") for each in types):
             raise ValueError(f"{_MARK} {name!r} is on an argument that is not a string, an integer or a boolean")
         marks[PARAM_PREFIX + name.lower()] = path
     return marks

@@ -1,6 +1,7 @@
 """Two changes to how uvicorn treats a connection."""
 
 import asyncio
+from time import monotonic
 from typing import Any
 
 
@@ -29,25 +30,33 @@ class _Joined:
 
 
 def tuned(protocol: Any, patience: float) -> Any:
-    """uvicorn's protocol class, with joined writes, and an end for a connection that never makes a request."""
+    """uvicorn's protocol class, with joined writes, and one idle timer for a connection, not one for each request."""
 
     class Tuned(protocol):  # type: ignore[misc]
         def connection_made(self, transport: asyncio.Transport) -> None:
             super().connection_made(transport)
-            self.transport = _Joined(transport)
-            self._unused = asyncio.get_running_loop().call_later(patience, self._close_if_unused)
+            self.transport, self._answered = _Joined(transport), monotonic()
+            self._queues_requests = hasattr(self, "pipeline")  # httptools' protocol does; h11's does not.
+            self._close_when_idle()
 
-        def _close_if_unused(self) -> None:
-            if self.cycle is None:
+        def _close_when_idle(self) -> None:
+            busy = self.cycle is not None and not self.cycle.response_complete
+            if (left := patience if busy else self._answered + patience - monotonic()) <= 0:
                 self.transport.close()
+            else:
+                self._idle = self.loop.call_later(left, self._close_when_idle)
 
         def on_response_complete(self) -> None:
             if self.transport.head:  # The answer to HEAD has no body.
                 self.transport.write(b"")
-            protocol.on_response_complete(self)
+            self._answered = monotonic()
+            if self._queues_requests and not self.pipeline and not self.transport.is_closing():
+                self.flow.resume_reading()  # All that uvicorn has left to do, but for its timer.
+            else:
+                protocol.on_response_complete(self)
 
         def connection_lost(self, error: Exception | None) -> None:
-            self._unused.cancel()
+            self._idle.cancel()
             super().connection_lost(error)
 
     return Tuned
