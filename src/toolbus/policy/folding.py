@@ -103,6 +103,8 @@ def _insert(store: Store, connection: sa.Connection, lines: list[bytes]) -> None
         log.error("the audit's journal is damaged, and the lines that cannot be read are left out")
         array = b"[%b]" % b",".join(line for line in lines if line.startswith(b"[") and _is_json(line))
     text = array.replace(rb"\u0000", rb"\ufffd").decode(errors="replace")  # PostgreSQL's text cannot hold a NUL.
+    if connection.dialect.name == "sqlite":  # With its usual 2 MB, it would write the same index pages over and over.
+        connection.exec_driver_sql("PRAGMA cache_size=-32000")
     newest = connection.scalar(sa.select(sa.func.max(audit.c.id))) or 0
     connection.execute(_add_rows(connection.dialect.name), {"lines": text})
     connection.execute(_add_usage(store, newest))

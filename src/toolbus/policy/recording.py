@@ -29,7 +29,7 @@ FIELDS = (
 _OUTCOME, _TOOL, _SENT_TO, _MICROS, _REPLAYED, _APPROVED_BY = range(1, 7)
 LONGEST_VALUE = 2000
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
-_random_bytes = Random().randbytes
+_random_bits = Random().getrandbits
 # The row of the call in hand. It follows the call into a fallback, and into a task that outlives its caller.
 _row: ContextVar[list[Any]] = ContextVar("audit_row")
 
@@ -50,8 +50,8 @@ class Recorder:
         at, began, caller, trace = time_ns() // 1000, perf_counter_ns(), ctx.caller, ctx.trace
         if type(trace) is not str or not _TRACEPARENT.fullmatch(trace):
             # An id that starts with the time goes at the end of the store's index, which is far cheaper.
-            noise = _random_bytes(20).hex()
-            trace = ctx.trace = f"00-{(at >> 22).to_bytes(4).hex()}{noise[:24]}-{noise[24:]}-01"
+            ids = (at >> 8 << 144 | _random_bits(144)).to_bytes(24).hex("-", -16)
+            trace = ctx.trace = f"00-{ids}-01"
         row: list[Any] = [
             next(self._numbers), None, None, None, None, None, None,
             at, caller.name, caller.via or None, request.method, trace[3:35], self._described(request),

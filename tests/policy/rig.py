@@ -1,0 +1,67 @@
+"""The vault behind a bus, and calls to it as someone."""
+
+import json
+import sys
+from pathlib import Path
+
+from bus.rig import bus_of, served
+from support import until
+
+from toolbus.connections.mounting import load
+from toolbus.protocol.endpoint import Caller, Context, Request
+from toolbus.protocol.errors import McpError
+from toolbus.protocol.results import Result
+
+FILE = str(Path(__file__).with_name("vault.py"))
+VAULT = {"python": f"{FILE}:server", "tags": ["secret"]}
+CHILD = {"command": sys.executable, "args": [FILE]}
+ANN, BOB = Caller("ann", ("staff",)), Caller("bob", ("staff",))
+
+
+def ran():
+    """What the in-process vault has run."""
+    return load(f"{FILE}:ran")
+
+
+def governed(**keys):
+    ran().clear()
+    return bus_of(keys, vault=VAULT)
+
+
+def governed_port(**keys):
+    ran().clear()
+    return served(keys, vault=VAULT)
+
+
+def write_config(folder, vault=VAULT, **keys):
+    (file := folder / "toolbus.yaml").write_text(json.dumps({"servers": {"vault": vault}, **keys}))
+    return file
+
+
+async def ask(bus, caller, method, **params):
+    return Result(await bus.handle(Request(method, params), Context(caller)))
+
+
+async def call(bus, caller, name, **arguments):
+    return await ask(bus, caller, "tools/call", name=name, arguments=arguments)
+
+
+async def outcome(pending):
+    """`ok`, or the word for why not."""
+    try:
+        result = await pending
+    except McpError as error:
+        return error.outcome
+    return result["_meta"]["toolbus/outcome"] if result.get("isError") else "ok"
+
+
+def operate(bus, caller, name, /, **arguments):
+    return bus.node.operations(name, Context(caller), arguments)
+
+
+async def token_for(bus, name, *roles, **options):
+    return (await bus.operate("token_create", name=name, roles=list(roles), **options))["token"]
+
+
+async def first_pending(bus):
+    return (await until(lambda: bus.operate("approvals")))[0]

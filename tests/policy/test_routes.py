@@ -1,0 +1,155 @@
+"""Every route to a server's things, crossed with every kind of denial. A new route is one more entry in ROUTES."""
+
+import asyncio
+import sys
+from dataclasses import replace
+
+import pytest
+from bus.rig import bus_of
+from policy.rig import FILE, VAULT, ask, call, operate, ran
+
+from toolbus.bus.finder import Finder
+from toolbus.connections.mounting import load
+from toolbus.protocol.endpoint import OWNER, Caller, Context, Request
+from toolbus.protocol.errors import McpError
+from toolbus.protocol.listeners import URIS, Subscription
+
+TOOL, PLANS = ["vault:burn"], "vault://files/plans"
+SECRETS = [*TOOL, "vault:briefing", "vault:plans"]
+EVE = Caller("eve", ("one", "two"))
+ALL = {"allow": ["*"]}
+DECOY = ["down:burn"]  # It never answers, and the vault's tool is its fallback.
+ELSEWHERE = {"properties": {"shelf": {"const": "bottom"}}, "required": ["shelf"]}
+
+# Each is: the roles, the caller, and the kinds of route that it must close.
+EVERY = {"call", "find", "prompt", "complete", "resource"}
+DENIALS = {
+    "no roles": ({}, replace(EVE, roles=()), EVERY),
+    "a role that is gone": ({}, EVE, EVERY),
+    "not named": ({"one": {"allow": ["down:*", "vault:look", "vault:files"]}}, EVE, EVERY),
+    "denied by id": ({"one": ALL | {"deny": SECRETS}}, EVE, EVERY),
+    "denied by pattern": ({"one": ALL | {"deny": ["vault:b*", "*:plan*"]}}, EVE, EVERY),
+    "denied by tag": ({"one": ALL | {"deny": ["tag:secret"]}}, EVE, EVERY),
+    "denied by another role": ({"one": ALL, "two": {"deny": SECRETS}}, EVE, EVERY),
+    "denied by alias": ({"one": ALL | {"deny": ["incinerate"]}}, EVE, {"call", "find"}),
+    "denied by URI": ({"one": ALL | {"deny": [PLANS]}}, EVE, {"resource"}),
+    "denied by server and URI": ({"one": ALL | {"deny": ["vault:vault://files/p*"]}}, EVE, {"resource"}),
+    "read only": ({"one": {"allow": ["vault:*"], "read_only": True}, "two": {"allow": DECOY}}, EVE, {"call", "find"}),
+    "a condition": ({"one": ALL | {"when": {"vault:*": ELSEWHERE}}}, EVE, {"call", "prompt"}),
+    "outside an agent's list": ({"one": ALL}, replace(EVE, only=frozenset(DECOY)), EVERY),
+    "outside the owner's agent's list": ({}, replace(OWNER, only=frozenset(DECOY)), EVERY),
+    "no approval": ({"one": ALL | {"approve": TOOL}}, EVE, {"call"}),
+    "no quota": ({"one": ALL | {"rates": {"vault:burn": "0/day"}}}, EVE, {"call"}),
+}
+
+
+def finder(bus, caller, name, /, **arguments):
+    endpoint = Finder(bus.node.road, bus.node.using.best_tools)
+    return endpoint.handle(Request("tools/call", {"name": name, "arguments": arguments}), Context(caller))
+
+
+async def subscribe(bus, caller):
+    subscription = Subscription(bus, {URIS: [PLANS]}, Context(caller), print)
+    try:
+        return "classified notices" if (await subscription.granted()).get(URIS) else ""
+    finally:
+        subscription.cancel()
+
+
+async def suggestion(pending, name):
+    with pytest.raises(McpError) as caught:
+        await pending
+    return "classified name" if name in caught.value.message.partition("Did you mean")[2] else ""
+
+
+def read(uri):
+    return lambda bus, who: ask(bus, who, "resources/read", uri=uri)
+
+
+def complete(bus, who):
+    ref, argument = {"type": "ref/prompt", "name": "vault__briefing"}, {"name": "shelf", "value": ""}
+    return ask(bus, who, "completion/complete", ref=ref, argument=argument)
+
+
+# Each gives something "classified" to a caller who may have it.
+ROUTES = {
+    ("call", "id"): lambda bus, who: call(bus, who, "vault:burn"),
+    ("call", "wire name"): lambda bus, who: call(bus, who, "vault__burn"),
+    ("call", "our alias"): lambda bus, who: call(bus, who, "incinerate"),
+    ("call", "its own alias"): lambda bus, who: call(bus, who, "torch"),
+    ("call", "fallback"): lambda bus, who: call(bus, who, "down:burn"),
+    ("call", "call_tool"): lambda bus, who: finder(bus, who, "call_tool", name="vault__burn"),
+    ("call", "API"): lambda bus, who: operate(bus, who, "call", id="vault:burn", words=["times=2"]),
+    ("call", "idempotency key"): lambda bus, who: operate(
+        bus, who, "call", id="vault:burn", meta={"toolbus/idempotencyKey": "the same for both"}
+    ),
+    ("find", "list"): lambda bus, who: ask(bus, who, "tools/list"),
+    ("find", "API list"): lambda bus, who: operate(bus, who, "tools", server="vault"),
+    ("find", "search"): lambda bus, who: operate(bus, who, "search", query="burn a shelf"),
+    ("find", "search_tools"): lambda bus, who: finder(bus, who, "search_tools", query="burn a shelf"),
+    ("find", "did you mean"): lambda bus, who: suggestion(call(bus, who, "vault:burnn"), "vault:burn"),
+    ("prompt", "get"): lambda bus, who: ask(bus, who, "prompts/get", name="vault__briefing"),
+    ("prompt", "API"): lambda bus, who: operate(bus, who, "prompt", id="vault:briefing"),
+    ("complete", "list"): lambda bus, who: ask(bus, who, "prompts/list"),
+    ("complete", "completion"): complete,
+    ("resource", "list"): lambda bus, who: ask(bus, who, "resources/list"),
+    ("resource", "URI"): read(PLANS),
+    ("resource", "id"): read("vault:plans"),
+    ("resource", "prefixed URI"): read(f"vault+{PLANS}"),
+    ("resource", "escaped"): read("vault://files/%70lans"),
+    ("resource", "upper case"): read("vault://files/PLANS"),
+    ("resource", "dot segments"): read("vault://files/./plans"),
+    ("resource", "subscription"): subscribe,
+}
+
+
+async def told(route, bus, caller):
+    try:
+        return str(await route(bus, caller))
+    except McpError as error:
+        return str(error.reply(None))
+
+
+def guarded(roles):
+    keys = {"aliases": {"incinerate": "vault:burn"}, "fallbacks": {"down:burn": TOOL}, "approval": {"wait": 0}}
+    return bus_of(keys | {"roles": roles}, vault=VAULT, down={"command": sys.executable, "args": ["-S", "-c", ""]})
+
+
+async def with_decoy(bus):
+    await bus.tools()
+    await bus.node.admit("down", {"tools": [{"name": "burn", "inputSchema": {"type": "object"}}]})
+
+
+@pytest.mark.parametrize("denial", DENIALS)
+async def test_no_route_leaks(denial):
+    roles, caller, closed = DENIALS[denial]
+    routes = {name: route for name, route in ROUTES.items() if name[0] in closed}
+    async with guarded(roles) as bus:
+        await with_decoy(bus)
+        assert [name for name, route in routes.items() if "classified" not in await told(route, bus, OWNER)] == []
+        ran().clear()
+        assert [name for name, route in routes.items() if "classified" in await told(route, bus, caller)] == []
+        assert ran() == []
+
+
+async def test_what_is_hidden_looks_like_what_does_not_exist():
+    routes = [route for (kind, name), route in ROUTES.items() if kind == "call" and name != "fallback"]
+    roles = {"one": {"allow": ["vault:look"]}}
+    async with guarded(roles) as bus:
+        hidden = [await told(route, bus, EVE) for route in routes]
+    async with bus_of({"roles": roles}, vault=VAULT | {"exclude": ["burn"]}) as bus:
+        assert [await told(route, bus, EVE) for route in routes] == hidden
+        assert "instructions" not in await ask(bus, replace(EVE, roles=()), "server/discover")
+
+
+async def test_notices_name_only_what_the_subscriber_may_see():
+    async with guarded({"one": ALL | {"deny": ["vault:plans"]}}) as bus:
+        heard = asyncio.Queue()
+        subscription = Subscription(
+            bus, {URIS: ["vault://files"]}, Context(EVE), lambda _, said: heard.put_nowait(said)
+        )
+        assert await subscription.granted() == {URIS: ["vault://files"]}
+        for uri in (PLANS, "vault://files"):
+            load(f"{FILE}:server").updated(uri)
+        assert (await heard.get())["uri"] == "vault://files"
+        subscription.cancel()

@@ -1,0 +1,54 @@
+"""Two nodes on one PostgreSQL and one Redis."""
+
+import asyncio
+from datetime import date
+
+from policy.rig import ANN, BOB, call, first_pending, governed, outcome, token_for
+from services import database, postgres, redis  # noqa: F401
+from support import until
+
+
+async def test_tokens_approvals_quotas_and_the_audit_are_shared(database):  # noqa: F811
+    roles = {"staff": {"allow": ["*"], "rates": {"vault:look": "1/month"}}}
+    keys = {"roles": roles, "approve": ["vault:burn"], "cluster": {"database": database}}
+    async with governed(**keys) as first, governed(**keys) as second:
+        token, verify = await token_for(first, "ann", "staff"), second.node.governance.verify
+        assert await verify(token) == ANN
+
+        waiting = asyncio.create_task(outcome(call(first, ANN, "vault:burn", shelf="a\0b")))
+        request = await first_pending(second)
+        await second.operate("approve", id=request["id"])
+        assert await waiting == "ok" and request["arguments"] == {"shelf": "a\0b"}
+        assert [await outcome(call(bus, ANN, "vault:look")) for bus in (first, second)] == ["ok", "limited"]
+        await outcome(call(second, BOB, "no\0such", **{"a\0": 1}))
+
+        rows, again = await asyncio.gather(first.operate("audit"), second.operate("audit"))
+        assert rows == again and [row["outcome"] for row in rows] == ["not_found", "limited", "ok", "ok"]
+        assert rows[3]["approved_by"] == "owner" and rows[3]["via"] == [] and not rows[3]["replayed"]
+        assert await first.operate("audit", outcome="limited", tool="vault:*", before=rows[0]["id"]) == [rows[1]]
+        assert await first.operate("audit", trace=rows[2]["trace"], caller="ann") == [rows[2]]
+        usage = await second.node.governance.trail.usage(date(2000, 1, 1), date(2100, 1, 1), "ann")
+        assert [(each["tool"], each["ok"]) for each in usage] == [("vault:burn", 1), ("vault:look", 1)]
+        assert usage[1]["day"] == rows[2]["time"][:10]
+
+        async def is_refused():
+            return await verify(token) is None
+
+        await first.operate("token_revoke", name="ann")
+        await until(is_refused)
+
+
+async def test_rates_are_shared_and_fail_closed(database, redis):  # noqa: F811
+    keys = {
+        "roles": {"staff": {"allow": ["*"], "rate": "2/hour"}},
+        "cluster": {"database": database, "redis": redis.url},
+    }
+    async with governed(**keys) as first, governed(**keys) as second:
+        assert [await outcome(call(bus, ANN, "vault:look")) for bus in (first, second, first)] == [
+            "ok",
+            "ok",
+            "limited",
+        ]
+        redis.kill()
+        assert await outcome(call(first, BOB, "vault:look")) == "unavailable"
+        assert await outcome(first.call("vault:look")) == "ok"
