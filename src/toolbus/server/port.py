@@ -4,6 +4,7 @@ import asyncio
 import errno
 import socket
 from contextlib import suppress
+from time import monotonic
 
 from toolbus.protocol.errors import UsageError
 from toolbus.server.asgi import App
@@ -11,6 +12,7 @@ from toolbus.server.http import HttpApp
 from toolbus.server.tuning import tuned
 
 _KEEP_ALIVE = 75  # Longer than clients and proxies keep a connection, so that they close first and lose no request.
+_LINGER = 0.5
 
 
 class Port:
@@ -65,6 +67,7 @@ class Port:
             raise UsageError(f"Cannot listen on {host}:{self.number}: {reason}.") from error
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Accepted sockets inherit it.
         self.number = listener.getsockname()[1]
+        self._server.server_state.default_headers.clear()
         await self._server.startup([listener])
 
     async def close(self) -> None:
@@ -72,13 +75,18 @@ class Port:
         state = self._server.server_state
         while self._server.servers:
             self._server.servers.pop().close()
+        # Closing a connection that a client is about to use leaves it in doubt over that call. So each reply now
+        # says that it is the last, and only a connection that stays quiet is closed unasked.
+        state.default_headers.append((b"connection", b"close"))
+        quiet_by = monotonic() + _LINGER
         with suppress(TimeoutError):
             async with asyncio.timeout(self.app.settings.drain):
+                await asyncio.sleep(0.01)  # Connections that were just accepted get their turn.
                 while state.connections or state.tasks:
-                    await asyncio.sleep(0.01)  # Requests that have arrived but are not yet read get their turn.
-                    for connection in list(state.connections):
+                    for connection in list(state.connections) if monotonic() > quiet_by else ():
                         connection.shutdown()
                     await self.app.end_streams()
+                    await asyncio.sleep(0.01)
         for task in state.tasks:
             task.cancel()
         for connection in list(state.connections):
