@@ -2,6 +2,7 @@
 
 import asyncio
 from datetime import date
+from decimal import Decimal
 
 from policy.rig import ANN, BOB, call, first_pending, governed, outcome, token_for
 from services import database, postgres, redis  # noqa: F401
@@ -52,3 +53,14 @@ async def test_rates_are_shared_and_fail_closed(database, redis):  # noqa: F811
         redis.kill()
         assert await outcome(call(first, BOB, "vault:look")) == "unavailable"
         assert await outcome(first.call("vault:look")) == "ok"
+
+
+async def test_no_value_can_stop_the_fold(database):  # noqa: F811
+    deep = []
+    for _ in range(5000):
+        deep = [deep]
+    huge = Decimal("1e999999")
+    async with governed(audit={"values": True}, cluster={"database": database}) as bus:
+        await outcome(call(bus, BOB, "nothing", huge=huge, deep=deep, text="\0\ud800"))
+        [row] = await bus.operate("audit")
+    assert row["arguments"] == {"huge": huge, "deep": None, "text": "\ufffd\ufffd"}

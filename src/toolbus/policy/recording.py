@@ -95,17 +95,21 @@ class Recorder:
                 raise self._failed(error, sent=False) from None
         return onward(request, ctx)
 
-    def _described(self, request: Request) -> Json:
+    def _described(self, request: Request) -> Json | str:
         """Each argument's name, with `hash:size` in place of its value."""
         arguments = {"uri": request.params.get("uri")} if request.method == READ else request.params.get("arguments")
         described: Json = {}
         if isinstance(arguments, dict):
             for name in arguments if len(arguments) <= MOST_NAMES else islice(arguments, MOST_NAMES):
                 value = arguments[name]
-                data = value.encode("utf-8", "surrogatepass") if type(value) is str else encode(value)
-                shown = self.keeps_values and len(data) <= LONGEST_VALUE
+                try:
+                    data = value.encode("utf-8", "surrogatepass") if type(value) is str else encode(value)
+                except (RecursionError, TypeError):  # It cannot be sent either, and that failure gets its row.
+                    value, data = None, b""
+                shown = self.keeps_values and len(data) <= LONGEST_VALUE and data.count(b"[") + data.count(b"{") < 100
                 described[name[:LONGEST_NAME]] = value if shown else f"{self._hash(data)}:{len(data)}"
-        return described
+        # As text, values cannot upset the database's parser, whose numbers have a smaller range than JSON's.
+        return encode(described).decode() if self.keeps_values else described
 
     def _failed(self, error: OSError, sent: bool) -> McpError:
         if not self.problem:
