@@ -1,0 +1,105 @@
+"""Spans, by OpenTelemetry's conventions for MCP. A span's parent is a W3C traceparent, as `Context.trace` is.
+
+Until an exporter is configured, `exporter` is None, and OpenTelemetry is not even imported.
+"""
+
+import asyncio
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from toolbus.protocol.endpoint import Context, Handler, Request
+from toolbus.protocol.errors import McpError, ToolError, UsageError
+from toolbus.protocol.revisions import CALL, GET
+from toolbus.protocol.wire import Json
+from toolbus.telemetry.logs import log
+from toolbus.telemetry.private import LONGEST_NAME
+from toolbus.telemetry.settings import OtelSettings
+
+if TYPE_CHECKING:
+    from toolbus.telemetry.otel import Exporter
+
+exporter: "Exporter | None" = None
+
+
+def configure(service: str, settings: OtelSettings | None = None) -> bool:
+    """Export this process's spans if the settings or the environment ask for it. True if this call began that."""
+    global exporter
+    in_environment = any(os.environ.get(f"OTEL_EXPORTER_OTLP_{name}") for name in ("ENDPOINT", "TRACES_ENDPOINT"))
+    if exporter or not (settings or in_environment):
+        return False
+    try:
+        from toolbus.telemetry.otel import Exporter
+    except ImportError:
+        problem = "Exporting spans needs an extra: pip install 'toolbus[otel]'"
+        if settings:
+            raise UsageError(problem) from None
+        log.warning(problem)  # The variable may be meant for another program.
+        return False
+    exporter = Exporter(service, settings)
+    return True
+
+
+def stop() -> None:
+    """Send the spans that wait, and make no more. It may block for a few seconds."""
+    global exporter
+    ending, exporter = exporter, None
+    if ending:
+        ending.close()
+
+
+def new_trace() -> str:
+    """A traceparent that stands for no span: its trace id ends with its span id. A span under it is a root."""
+    id = os.urandom(16).hex()
+    return f"00-{id}-{id[16:]}-01"
+
+
+@dataclass
+class Span:
+    name: str
+    attributes: Json
+    trace: str | None  # The parent of whatever happens inside it.
+    outcome: str = "ok"
+
+
+def outcome_of(error: BaseException) -> str:
+    if isinstance(error, McpError | ToolError):
+        return error.outcome
+    return "cancelled" if isinstance(error, asyncio.CancelledError) else "failed"
+
+
+@contextmanager
+def span(name: str, parent: str | None, attributes: Json, kind: str = "internal") -> Iterator[Span]:
+    """Its name, attributes and outcome may change until it ends. No message of an error is exported."""
+    this = Span(name, attributes, parent)
+    with exporter.exporting(this, kind) if exporter else nullcontext():
+        try:
+            yield this
+        except BaseException as error:
+            this.outcome = outcome_of(error)
+            if isinstance(error, McpError):
+                attributes["rpc.response.status_code"] = str(error.code)
+            raise
+
+
+async def traced(kind: str, request: Request, ctx: Context, onward: Handler) -> Json:
+    """With `server` or `client` bound, a stage that puts a request in a span."""
+    name = request.params.get("name") if request.method in (CALL, GET) else None
+    target = name[:LONGEST_NAME] if isinstance(name, str) else ""
+    attributes: dict[str, Any] = {"mcp.method.name": request.method[:LONGEST_NAME], "enduser.id": ctx.caller.name}
+    if request.id is not None:
+        attributes["jsonrpc.request.id"] = str(request.id)[:LONGEST_NAME]
+    with span(request.method[:LONGEST_NAME], ctx.trace, attributes, kind) as this:
+        try:
+            result = await onward(request, replace(ctx, trace=this.trace))
+            this.outcome = "error" if result.get("isError") else "ok"
+            return result
+        finally:
+            if target:  # On the bus, its id is known by now.
+                target = request.target.id if request.target else target
+                this.name += f" {target}"
+                attributes["gen_ai.tool.name" if request.method == CALL else "gen_ai.prompt.name"] = target
+            if request.method == CALL:
+                attributes["gen_ai.operation.name"] = "execute_tool"
