@@ -111,7 +111,7 @@ def _parse(document: Any, source: str) -> Definition:
 def read(path: Path) -> Json:
     """What is under `agent:` in a file, as plain JSON, once it is known to be well formed."""
     document = documents.read(path)
-    if not isinstance(document, dict) or not (document.keys() - {"name", "tools", "steps"}):
+    if not isinstance(document, dict) or "agent" not in document:
         raise UsageError(f"{path} is not an agent file. It starts with `agent:`, with `name` and the rest under that.")
     definition = _parse(document, str(path))
     texts = {"name": definition.name, "description": definition.description, "instructions": definition.instructions}

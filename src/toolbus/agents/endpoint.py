@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -58,7 +59,8 @@ class AgentServer:
         except McpError:
             earlier = None
         if id and earlier:
-            await runner.resume(ctx, earlier)
+            with suppress(UsageError):  # It is running or cancelled, as the result will say.
+                await runner.resume(ctx, earlier)
         else:
             inputs = {
                 key: value for key, value in arguments.items() if key != "request" or key in self.agents[name].inputs
@@ -85,8 +87,9 @@ def as_tool(agent: Definition) -> Json:
 
 
 def _as_result(run: Json) -> Json:
-    if run["state"] == "waiting":
-        text = f"The agent's run {run['id']} waits for a person: toolbus resume {run['id']}. Do not start it again."
+    cut_off = run["state"] == "failed" and any(step["state"] == "interrupted" for step in run["steps"])
+    if cut_off or run["state"] in ("waiting", "stopped", "running"):
+        text = f"The agent's run is unfinished, so do not start it again. A person can: toolbus resume {run['id']}"
         return error_result(text) | {"_meta": {"toolbus/outcome": "waiting"}}
     if run["state"] != "done":
         return error_result(f"The agent's run {run['id']} is {run['state']}. {run['error'] or ''}")

@@ -71,6 +71,7 @@ class Runner:
         self._store, self._road, self._learning, self._around = store, road, learning, around
         self.ledger, self._models = Ledger(store), Models()
         self._attempts: dict[tuple[str, int], Attempt] = {}
+        self._environs: dict[str, Mapping[str, str]] = {}  # Of the latest runs, in case they go on from elsewhere.
         self._host: Host | None = None
         self._pruned = 0.0
 
@@ -96,6 +97,8 @@ class Runner:
         check(agent, box, request, given)
         if agent.needs_model:
             self._choice(agent, attempt)
+        else:
+            attempt.environ = {}
         task = {"agent": written, "request": request, "inputs": given, "caller": asdict(ctx.caller)}
         trace = (
             ctx.trace if _TRACE.fullmatch(ctx.trace or "") else f"00-{os.urandom(16).hex()}-{os.urandom(8).hex()}-01"
@@ -126,7 +129,9 @@ class Runner:
             await journal.save(state="cancelled", outcome=encode({"error": decided.summary}))
         else:
             await journal.save()
-            self._begin(row.id, number, Attempt(ctx, environ or {}))
+            needs_model = parse(decode(row.task)["agent"], "").needs_model
+            environ = {**self._environs.get(row.id, {}), **(environ or {})} if needs_model else {}
+            self._begin(row.id, number, Attempt(ctx, environ))
 
     def _require_room(self) -> None:
         if len(self._attempts) >= MAX_RUNS:
@@ -134,6 +139,8 @@ class Runner:
 
     def _begin(self, id: str, number: int, attempt: Attempt) -> None:
         self._attempts[id, number] = attempt
+        if attempt.environ:
+            self._environs = dict([*self._environs.items(), (id, attempt.environ)][-MAX_RUNS:])
         attempt.carrying = asyncio.create_task(self._carry(id, number))
         attempt.carrying.add_done_callback(lambda _: self._attempts.pop((id, number), None))
 
@@ -145,7 +152,7 @@ class Runner:
             await self._host.carry(id, number)
             if time.time() - self._pruned > 3600:
                 self._pruned = time.time()
-                await self.ledger.prune()
+                await asyncio.gather(self.ledger.prune(), self._host.prune())
         except Exception as error:
             outcome = encode({"error": reported(error, "The run could not go on").message})
             with suppress(Superseded, StoreError):

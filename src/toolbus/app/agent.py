@@ -51,7 +51,7 @@ class Agent:
         async with AsyncExitStack() as stack:
             bus = await self._open(stack)
             runner = bus.node.agents.runner
-            id = await runner.start(Context(bus._caller), self.written, request, lambda _: inputs or {}, id)
+            id = await runner.start(Context(bus.caller), self.written, request, lambda _: inputs or {}, id)
             return await _outcome(bus, id)
 
     async def resume(self, id: str, verdict: str | None = None, **decision: Any) -> Outcome:

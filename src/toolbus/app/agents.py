@@ -38,6 +38,7 @@ Environ = dict[str, str] | None
 class Agents(Part):
     configured: Mapping[str, "Definition"] = {}
     _serving = False
+    _broken_edit: str | None = None
 
     async def apply(self, config: Config) -> None:
         self.node.extra_servers[SERVER] = self._server(config) if config.settings.agents else {}
@@ -56,8 +57,8 @@ class Agents(Part):
         if SERVER in config.settings.servers:
             raise UsageError(f"Agents are served under the name {SERVER!r}. Give that server another name.")
         written: dict[str, Json] = {}
-        for file in config.settings.agents:
-            agent = read(config.folder / Path(file).expanduser())
+        for file in _files(config):
+            agent = read(file)
             if written.setdefault(agent["name"], agent) is not agent:
                 raise UsageError(f"{file}: another agent has the name {agent['name']!r}. Rename one.")
         endpoint = AgentServer({name: parse(each, "") for name, each in written.items()}, written, lambda: self.runner)
@@ -74,7 +75,14 @@ class Agents(Part):
     def runner(self) -> "Runner":
         from toolbus.agents.runner import Runner
 
-        return Runner(self.node.store, self.node.road, self.learning, self)
+        needs = self.node.store, self.node.road, self.learning, self
+        if not self.node.cluster.has_queue:
+            return Runner(*needs)
+        from toolbus.agents.workers import ClusterRunner
+
+        runner = ClusterRunner(*needs)
+        runner.has_workers = self.node.cluster.has_workers
+        return runner
 
     @property
     def model(self) -> Any:
@@ -84,7 +92,22 @@ class Agents(Part):
         return self.configured.get(entry.key) if entry.server == SERVER else None
 
     async def serve(self, service: "Service") -> None:
-        self._serving = True
+        """Take up edits to the agents' files."""
+        self._serving, saved = True, self._saved()
+        while True:
+            await asyncio.sleep(1)
+            if saved != (saved := self._saved()):
+                try:
+                    await self.node.reconfigure(self.node.config)
+                    self._broken_edit = None
+                except UsageError as error:
+                    self._broken_edit = f"An edit to an agent is not in force. {error}"
+
+    def _saved(self) -> list[float]:
+        return [file.stat().st_mtime if file.exists() else 0 for file in _files(self.node.config)]
+
+    async def report(self) -> Json:
+        return {"notes": [self._broken_edit]} if self._broken_edit else {}
 
     async def close(self) -> None:
         if "runner" in vars(self):
@@ -95,12 +118,12 @@ class Agents(Part):
         return await self.learning.boost(caller.name, query)
 
     def tools_by_agent(self) -> dict[str, set[str]]:
-        """The ids that each configured agent lists, with aliases followed and patterns matched."""
+        """The ids that each configured agent lists, with aliases followed, and patterns beside their matches."""
         catalog, aliases = self.node.catalog, self.node.config.settings.aliases
 
         def ids(name: str) -> list[str]:
             if "*" in name:
-                return [entry.id for entry in catalog.entries(TOOL) if fnmatchcase(entry.id, name)]
+                return [name, *(entry.id for entry in catalog.entries(TOOL) if fnmatchcase(entry.id, name))]
             return [entry.id if (entry := catalog.find(TOOL, name)) else aliases.get(name, name)]
 
         return {name: {id for each in agent.tool_names for id in ids(each)} for name, agent in self.configured.items()}
@@ -267,6 +290,10 @@ class Agents(Part):
         """Forget what the caller's runs have taught. For the owner: everyone's, and the tools' reputations."""
         await self.learning.reset(self._whose(ctx))
         return {}
+
+
+def _files(config: Config) -> list[Path]:
+    return [config.folder / Path(file).expanduser() for file in config.settings.agents]
 
 
 def _detached(ctx: Context) -> Context:

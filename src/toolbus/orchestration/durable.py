@@ -10,22 +10,26 @@ import contextvars
 import json
 import os
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from dbos import DBOS, DBOSConfig, Serializer, SetWorkflowID
 
-from toolbus.orchestration.ledger import executor_id
+from toolbus.orchestration.ledger import KEPT_FOR, executor_id
 from toolbus.store.database import Store
 
+VERSION = "1"  # Unless it is pinned, any edit to the code strands the runs that are queued.
+queues: list[str] = []  # Those that this process takes work from.
 _hosts: dict[int, "Host"] = {}
 _launching = threading.Lock()
 _database: list[str] = []
 
 
-class _AsJson(Serializer):
+class AsJson(Serializer):
     def serialize(self, data: Any) -> str:
         return json.dumps(data, default=repr)
 
@@ -48,13 +52,15 @@ def launch(store: Store) -> None:
         "name": "toolbus",
         "system_database_url": address,
         "executor_id": executor_id(os.getpid()),  # Processes that share an id take over each other's live runs.
-        "application_version": "1",  # Otherwise any edit to the code strands the runs that are queued.
-        "serializer": _AsJson(),
+        "application_version": VERSION,
+        "serializer": AsJson(),
+        "notification_listener_polling_interval_sec": 0.05,  # Stopping waits for this.
         "log_level": "CRITICAL",
     }
     if _database:
         DBOS.destroy()
     DBOS(config=config)
+    DBOS.listen_queues(queues)
     store.transact(lambda _: DBOS.launch())  # SQLite's write lock keeps two first launches from migrating at once.
     _database[:] = [address]
 
@@ -86,6 +92,14 @@ class Host:
             self.open()
             with SetWorkflowID(f"{run}#{number}.{os.urandom(4).hex()}"):
                 attempt(run, number, id(self))
+
+        await self.loop.run_in_executor(self._threads, work)
+
+    async def prune(self) -> None:
+        def work() -> None:
+            before = datetime.fromtimestamp(time.time() - KEPT_FOR, UTC).isoformat()
+            if old := DBOS.list_workflows(end_time=before, limit=10_000, load_input=False, load_output=False):
+                DBOS.delete_workflows([each.workflow_id for each in old])
 
         await self.loop.run_in_executor(self._threads, work)
 

@@ -65,7 +65,10 @@ class Graph:
         if tools is not None and step.tool not in tools:
             yield f"there is no tool {step.tool[:200]!r}.{did_you_mean(step.tool, tools)}"
         elif tools is not None and (schema := tools[step.tool].schema):
-            yield from unknown_arguments(schema.source, strangers(schema.source, step.arguments))
+            closed = schema.source.get("additionalProperties") is False and "patternProperties" not in schema.source
+            yield from unknown_arguments(
+                schema.source, step.arguments if closed else strangers(schema.source, step.arguments)
+            )
             # A template's value is not known yet, so the road judges it when it is.
             later = [key for key, value in step.arguments.items() if templates.varies(value, self.plain)]
             for problem in schema.problems(step.arguments):
@@ -202,7 +205,8 @@ class Walk:
         async def attempt(tool: str, arguments: Json) -> None:
             key = f"{record.key}~{len(tries) + 1}" if tries else record.key
             this = run.journal.open(key, "step", tool=tool, needs=[each.key for each in tries[-1:]])
-            tries.append(await run.call(this, arguments, approve=step.approve, expendable=self._skips(step)))
+            unseen = run.how.review and not entry.read_only and bool(tries or self._fills)  # Not in the reviewed plan.
+            tries.append(await run.call(this, arguments, approve=step.approve or unseen, expendable=self._skips(step)))
 
         if self._fills and self._advisor:
             if (filled := await self._advisor(record.key, entry, [])) is None:
@@ -243,6 +247,9 @@ def checked(run: Run, written: Any, *, filled: bool = False, **how: Any) -> Grap
     steps = [replace(step, tool=each.id) if (each := run.tool(step.tool)) else step for step in steps_from(written)]
     graph = Graph(steps, **how)
     problems = graph.problems(None if filled else run.tools)
+    if graph.plain:  # A person's inputs may be optional.
+        used = mentions([templates_of(step) for step in steps], "inputs", plain=True)
+        problems += [f"There is no input {name!r}." for name in used if name not in run.inputs]
     if problems := problems or [f"There is no tool {step.tool!r}." for step in steps if step.tool not in run.tools]:
         raise UsageError(" ".join(problems[:10]))
     return graph

@@ -27,7 +27,6 @@ MAX_LESSONS = 2000  # For each caller. The oldest go first.
 MAX_PLAN = 8000
 REFRESH = 2.0  # Seconds before another process's lessons are looked for.
 NEIGHBOURS = 10
-SUITS = 0.8  # The boost of a tool that served this very request.
 UNRELIABLE = 0.3  # What a tool that always fails loses.
 ALIKE = 0.5  # How like an earlier request one must be for that plan to be offered.
 WEIGHT = 0.1  # Of the latest call in a moving average.
@@ -87,10 +86,11 @@ class History:
         return math.log(1 + (len(self.lessons) + 10) / (len(self._holding.get(term, ())) + 1))
 
     def suited(self, request: str) -> dict[str, float]:
+        """A tool that served this very request gets 1. A loose likeness misleads, so it counts for little."""
         boost: dict[str, float] = {}
         for likeness, lesson in self.alike(request):
             for tool in lesson.tools:
-                boost.setdefault(tool, SUITS * likeness)
+                boost.setdefault(tool, likeness**3)
         return boost
 
     def usually_after(self, tool: str) -> str | None:
@@ -106,6 +106,10 @@ def terms_of(request: str) -> list[str]:
     from toolbus.text import keywords
 
     return list(dict.fromkeys(keywords(request[:2000])))
+
+
+def _name(id: str) -> str:
+    return id.partition(":")[2]
 
 
 def _pairs(lesson: Lesson) -> set[tuple[str, str]]:
@@ -161,8 +165,8 @@ class Learning:
 
     def rank_equivalents(self, ids: list[str], fallbacks: Mapping[str, Iterable[str]]) -> list[str]:
         """Let tools that have one name, or stand in for one another, swap places according to their reputations."""
-        leaders = {other: id for id, others in fallbacks.items() for other in others if other not in fallbacks}
-        kinds = [leaders.get(id, id).partition(":")[2] for id in ids]
+        leaders = {_name(other): _name(id) for id in sorted(fallbacks, reverse=True) for other in (id, *fallbacks[id])}
+        kinds = [leaders.get(_name(id), _name(id)) for id in ids]
         ranked = {
             kind: iter(self.order([id for id, its in zip(ids, kinds, strict=True) if its == kind])) for kind in kinds
         }
@@ -179,6 +183,8 @@ class Learning:
         lesson = Lesson(run.request[:500], tools, terms_of(run.request), plan) if ended_well and tools else None
         if calls or lesson:
             await self.learn(run.ctx.caller.name, calls, lesson)
+        if run.fallbacks:  # The road asks for their order without waiting.
+            await self.of(run.ctx.caller.name)
 
     async def learn(self, caller: str, calls: Sequence[tuple[str, bool, float]], lesson: Lesson | None) -> None:
         """Take in a run: each call's tool, whether it failed and its seconds; and its lesson, if it ended well."""

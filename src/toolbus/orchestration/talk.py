@@ -217,12 +217,13 @@ class Talk:
         while True:
             text, calls = await self.hear(offers)
             mistake = None
-            for call in [*calls] or [None]:
+            for said in list[Call | str](calls) or [text]:
+                call = said if isinstance(said, Call) else None
                 try:
                     if call and call.name == READ_ON["name"]:
                         self.tell(call, self._mind.read_on(call.arguments))
                         continue
-                    return accept(call or text)
+                    return accept(said)
                 except Mistake as error:
                     self.tell(call, str(mistake := error))
             if mistake:
