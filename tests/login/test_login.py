@@ -9,6 +9,7 @@ import aiohttp
 import pytest
 from conformance.client import sign_in
 from login.provider import CLIENT_ID, CLIENT_SECRET, Provider
+from services import database, postgres  # noqa: F401
 from support import TOKEN, TOOLBUS, sdk_client, serving, until
 
 from toolbus import Bus
@@ -26,10 +27,12 @@ async def provider():
 
 @pytest.fixture
 def configured(provider, tmp_path):
-    def write(**server):
+    def write(cluster=None, **server):
         roles = {"staff": {"allow": ["docs:*"]}, "guest": {"allow": ["other:*"]}}
         servers = {"docs": {"url": provider.url, **server}}
-        (file := tmp_path / "toolbus.yaml").write_text(json.dumps({"servers": servers, "roles": roles}))
+        (file := tmp_path / "toolbus.yaml").write_text(
+            json.dumps({"servers": servers, "roles": roles, "cluster": cluster})
+        )
         return file
 
     return write
@@ -38,7 +41,7 @@ def configured(provider, tmp_path):
 def acting(bus, caller):
     """The same node, as another caller."""
     other = copy.copy(bus)
-    other._caller = caller
+    other.caller = caller
     return other
 
 
@@ -81,7 +84,9 @@ async def test_signing_in_to_a_running_node_from_beside_it_and_from_afar(provide
     assert TOKEN not in str(provider.headers)
 
 
-async def test_a_rejected_token_is_refreshed_once_across_tasks_and_processes(provider, configured):
+@pytest.mark.parametrize("store", ["sqlite", "postgresql"])
+async def test_a_rejected_token_is_refreshed_once_across_tasks_and_processes(provider, configured, store, request):
+    file = configured({"database": request.getfixturevalue("database")} if store == "postgresql" else None)
     script = """
 import asyncio, sys
 from toolbus import Bus
@@ -92,7 +97,7 @@ async def main():
         print(*{each.text for each in await bus.call_all([("docs:whoami", {})] * 20)})
 asyncio.run(main())
 """
-    async with Bus.from_config(file := configured()) as bus:
+    async with Bus.from_config(file) as bus:
         await sign_in(bus, "docs")
         other = await asyncio.create_subprocess_exec(sys.executable, "-c", script, file, stdin=PIPE, stdout=PIPE)
         assert await other.stdout.readline() == b"olga\n"

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from services import database, postgres  # noqa: F401
 from support import sdk_client, serving, toolbus, until
 
 from toolbus import Bus
@@ -53,6 +54,11 @@ class Project:
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def store(request):
+    return {"cluster": {"database": request.getfixturevalue("database")}} if request.param == "postgresql" else {}
 
 
 async def served(bus):
@@ -127,7 +133,7 @@ async def test_a_lock_lets_through_only_what_is_compatible(project):
 
 
 def test_the_commands(project):
-    (project.folder / "keeper.yaml").write_text("agent: {name: keeper, instructions: Keep things., tools: [save]}")
+    (project.folder / "keeper.yaml").write_text("agent: {name: keeper, instructions: Keep things., tools: ['a:*']}")
     project.configure(agents=["keeper.yaml"])
     assert toolbus("lock", "-c", project.file).returncode == 0
     locked = project.lock.read_bytes()
@@ -229,7 +235,8 @@ async def test_a_caller_sees_the_history_of_only_its_own_tools(project):
             await operate("accept_versions", reader, {})
 
 
-async def test_nodes_that_share_a_store_record_a_change_once_and_keep_a_bounded_history(project):
+async def test_nodes_that_share_a_store_record_a_change_once_and_keep_a_bounded_history(project, store):
+    project.configure(**store)
     async with Bus.from_config(project.file) as one, Bus.from_config(project.file) as other:
         await one.tools()
         for n in range(KEPT_FOR_A_TOOL + 5):
@@ -237,3 +244,5 @@ async def test_nodes_that_share_a_store_record_a_change_once_and_keep_a_bounded_
             await asyncio.gather(*(bus.node.versions.review("b", offer) for bus in (one, other)))
         history = (await one.operate("versions"))["history"]
         assert [each["after"]["description"] for each in history] == [f"Version {n}." for n in range(54, 4, -1)]
+        await one.node.versions.review("b", {"tools": [tool("with\0nul")]})
+        assert grades(await one.operate("accept_versions")) == {"b:other": "breaking"}

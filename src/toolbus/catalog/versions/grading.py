@@ -108,13 +108,13 @@ def _rewordings(old: Json, new: Json) -> Iterator[str]:
     still_said = _sayings(after)
     for path, text in before.items():
         # Text that has only moved, as into `$defs`, is not reworded.
-        moved = {keyword: value for keyword, value in text.items() if canonical([keyword, value]) in still_said}
+        moved = {keyword: value for keyword, value in text.items() if encode([keyword, value]) in still_said}
         place = "".join(f"{step}." for step in path if step != "properties") or "the schema's "
         yield from _edits(place[:200], text, moved | after.get(path, {}))
 
 
 def _sayings(found: dict[Path, Json]) -> set[bytes]:
-    return {canonical(pair) for text in found.values() for pair in text.items()}
+    return {encode(pair) for text in found.values() for pair in text.items()}
 
 
 def _edits(place: str, old: Json, new: Json) -> Iterator[str]:
@@ -138,7 +138,7 @@ def _with_text_of(locked: Json, live: Json) -> Any:
     approved = _sayings(known)
 
     def text_for(path: Path, text: Json) -> Json:
-        return known[path] if path in known else dict(pair for pair in text.items() if canonical(pair) in approved)
+        return known[path] if path in known else dict(pair for pair in text.items() if encode(pair) in approved)
 
     return rewritten(live, text_for)
 
