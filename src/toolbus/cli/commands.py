@@ -7,6 +7,7 @@ from toolbus.protocol.revisions import TOOLBUS_VERSION
 _COMMANDS = {
     "Serve": [
         ("serve", "serve:serve", "Serve every configured server at one address."),
+        ("console", "serve:console", "Print a one-time link to the running node's console."),
         ("init", "setup:init", "Start a toolbus.yaml, from a client's file if there is one."),
         ("device", "device:device", "Serve the device server alone."),
     ],

@@ -15,20 +15,20 @@ class Sweep(Generic[T]):
     def __init__(self, overdue: Callable[[T], object]) -> None:
         self.due: dict[T, float] = {}
         self._overdue = overdue
-        self._loop: asyncio.AbstractEventLoop | None = None  # Set while a tick is scheduled on it.
+        self.loop: asyncio.AbstractEventLoop | None = None  # Set while a tick is scheduled on it.
 
     def watch(self, item: T, when: float) -> None:
         """Set or move an item's time, on the clock of `time.monotonic`."""
         self.due[item] = when
-        if self._loop is None or (len(self.due) == 1 and self._loop.is_closed()):
-            self._loop = asyncio.get_running_loop()
-            self._loop.call_later(TICK, self._tick)
+        if self.loop is None or (len(self.due) == 1 and self.loop.is_closed()):
+            self.loop = asyncio.get_running_loop()
+            self.loop.call_later(TICK, self._tick)
 
     def _tick(self) -> None:
-        if self.due and self._loop:
-            self._loop.call_later(TICK, self._tick)
+        if self.due and self.loop:
+            self.loop.call_later(TICK, self._tick)
         else:
-            self._loop = None
+            self.loop = None
         now = monotonic()
         for item in [item for item, when in self.due.items() if when <= now]:
             if self.due.pop(item, None) is not None:

@@ -36,6 +36,8 @@ class Gate:
         if verify is None and not local:
             raise UsageError(f"Serving on {settings.host} needs authentication. Turn it on, or use 127.0.0.1.")
         self.challenge = b"Bearer"
+        # Who holds each token that cannot be revoked while we run, by the whole header. These skip the verifier.
+        self.lasting: dict[bytes | None, Caller] = {}
         self._verify, self._anonymous = verify, anonymous
         self._names = {_hostname(name) for name in settings.allowed_hosts}
         # Checking Host stops DNS rebinding. On a public address we cannot know our names, and the token does that.

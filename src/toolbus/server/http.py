@@ -24,6 +24,7 @@ from toolbus.server.settings import HttpSettings
 
 _STATUS = dict.fromkeys(MODERN_ERRORS, 400) | {METHOD_NOT_FOUND: 404}
 _LEGACY_HEADERS = {None, *(version.encode() for version in LEGACY)}
+_JSON = b"application/json"
 _WATCH_AFTER = 0.05  # A call that is answered sooner needs no watching.
 
 
@@ -43,8 +44,9 @@ class HttpApp:
         if scope["type"] != "http":
             return
         headers: Headers = dict(scope["headers"])
-        base, verb = scope.get("root_path", "") + self.prefix, scope["method"]
-        route = scope["path"].removeprefix(base).rstrip("/")
+        base, verb, route = scope.get("root_path", "") + self.prefix, scope["method"], scope["path"]
+        if route != "/mcp":
+            route = route.removeprefix(base).rstrip("/")
         try:
             self.gate.check_host(headers)
             if b"origin" in headers:
@@ -55,11 +57,11 @@ class HttpApp:
                 if self.others is None:
                     raise HttpError(404, f"Nothing is here. MCP is at {base}/mcp.")
                 return await self.others({**scope, "root_path": base}, receive, send)
-            caller = await self.gate.caller(headers)
+            caller = self.gate.lasting.get(headers.get(b"authorization")) or await self.gate.caller(headers)
             exchange = Exchange(receive, send, headers, self.gate)
             if verb != "POST" or route == "/sse":
                 return await self._without_body(verb, route, base, headers, caller, exchange)
-            if not headers.get(b"content-type", b"application/json").startswith(b"application/json"):
+            if (kind := headers.get(b"content-type", _JSON)) != _JSON and not kind.startswith(_JSON):
                 raise HttpError(415, "Send `Content-Type: application/json`.")
             message = messages.parse(await read_body(receive, MAX_MESSAGE))
             if route == "/mcp":
@@ -81,7 +83,7 @@ class HttpApp:
         status = 200
         extra: HeaderList = ()
         try:
-            if meta is not None and (task := asyncio.current_task()):
+            if meta is not None and (task := asyncio.current_task(self._slow.loop)):
                 exchange.on_hang_up = task.cancel
                 reply = await self.front.answer(message, meta, caller, exchange.push, headers)
                 status = _STATUS.get(reply["error"]["code"], 200) if "error" in reply else 200
