@@ -12,7 +12,7 @@ from policy.rig import ANN, CHILD, VAULT, ask, call, governed, operate, outcome,
 from support import TOKEN, serving, until
 
 from toolbus import Bus
-from toolbus.policy import folding, journal
+from toolbus.policy import journal
 from toolbus.protocol.endpoint import OWNER, Caller, Context, Request
 from toolbus.protocol.errors import McpError
 
@@ -113,7 +113,6 @@ async def test_rows_are_bounded_and_counts_outlive_them(settings, kept):
 
 async def test_nodes_that_fold_one_journal_at_once_take_each_line_once(monkeypatch):
     monkeypatch.setattr(journal, "SEGMENT_SIZE", 3000)
-    monkeypatch.setattr(folding, "_CHUNK", 1000)
     async with governed() as bus, governed() as second, governed() as third:
         for _ in range(5):
             calls = (each.call_all([("vault:burn", {})] * 20) for each in (bus, second))
@@ -125,9 +124,10 @@ async def test_nodes_that_fold_one_journal_at_once_take_each_line_once(monkeypat
 
 async def test_calls_are_refused_while_the_journal_cannot_be_written(monkeypatch):
     def full(file, data):
-        os.write(file, data[:10].rstrip())
+        os.write(file, data[:10])
         raise OSError(errno.ENOSPC, "No space left on device")
 
+    monkeypatch.setattr(journal, "SEGMENT_SIZE", 1)
     async with governed() as bus:
         await bus.call("vault:look")
         for tool, first in (("burn", "unavailable"), ("look", "unknown")):
@@ -144,10 +144,10 @@ async def test_a_damaged_line_costs_no_other():
     async with governed() as bus:
         await bus.call("vault:look")
         [segment] = bus.node.state.folder.glob("journal/*/*")
-        with segment.open("ab") as file:
-            file.write(b'[9,"ok",\0\0\0\n')
-        await bus.call("vault:look")
-        assert len(await bus.operate("audit")) == 2
+        (dead := segment.parent.with_name("dead")).mkdir()
+        line = segment.read_bytes().rstrip(b"\0")
+        (dead / "1").write_bytes(b'[9,"ok",\n' + line + line[:30] + bytes(50))
+        assert len(await bus.operate("audit")) == 2 and not dead.exists()
 
 
 async def test_after_kill_9_under_load_every_answered_call_is_there(tmp_path):

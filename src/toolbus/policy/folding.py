@@ -5,7 +5,6 @@ The database parses the lines itself, in one statement, and the event loop keeps
 """
 
 import logging
-import os
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ import msgspec
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import JSONB
 
-from toolbus.policy.journal import is_abandoned, remove, segments
+from toolbus.policy.journal import is_abandoned, lines_in, remove, segments
 from toolbus.policy.recording import FIELDS
 from toolbus.protocol.revisions import CALL
 from toolbus.store.database import Store
@@ -22,30 +21,22 @@ from toolbus.store.policy_tables import audit, journals, marks, usage
 
 log = logging.getLogger("toolbus.policy")
 DAY = 86_400_000_000
-_CHUNK = 2**21  # Bytes in one transaction: others who write to SQLite wait for as long as it takes.
 
 
 def fold(store: Store, folder: Path) -> None:
     """Take all that a journal holds now. This blocks."""
     abandoned = is_abandoned(folder)  # Asked first: one that is abandoned now gets no more lines.
     last = max(segments(folder), default=0)
-    goal, reached = (last, _size(folder / str(last))), (0, 0)
+    goal, reached = (last, len(lines_in(folder, last))), (0, 0)
     while reached < goal:
         earlier, reached = reached, store.transact(lambda connection: _step(store, connection, folder))
         remove(folder, before=reached[0])
-        if reached == earlier:  # What is left is a torn line.
+        if reached == earlier:  # Another process has removed it.
             break
     if abandoned:
         remove(folder, before=last + 1)
         store.transact(lambda connection: _conclude(store, connection, folder.name))
         remove(folder)
-
-
-def _size(file: Path) -> int:
-    try:
-        return os.path.getsize(file)
-    except FileNotFoundError:
-        return 0
 
 
 def _progress(connection: sa.Connection, name: str) -> sa.Row[Any] | None:
@@ -59,16 +50,10 @@ def _step(store: Store, connection: sa.Connection, folder: Path) -> tuple[int, i
     segment, position, begun = (saved.segment, saved.position, saved.begun) if saved else (0, 0, b"")
     for number in (each for each in segments(folder) if each >= segment):
         segment, position = number, position if number == segment else 0
-        try:
-            with open(folder / str(segment), "rb") as file:
-                file.seek(position)
-                data = file.read(_CHUNK) + file.readline()
-        except FileNotFoundError:  # Another process has just finished with this journal.
-            break
-        if whole := data.rfind(b"\n") + 1:
-            ended, begun = _pair(begun + data[:whole])
+        if data := lines_in(folder, segment, position):
+            ended, begun = _pair(begun + data)
             _insert(store, connection, ended)
-            position += whole
+            position += len(data)
             connection.execute(
                 store.upsert(journals, name=folder.name, segment=segment, position=position, begun=begun)
             )
@@ -103,8 +88,6 @@ def _insert(store: Store, connection: sa.Connection, lines: list[bytes]) -> None
         log.error("the audit's journal is damaged, and the lines that cannot be read are left out")
         array = b"[%b]" % b",".join(line for line in lines if line.startswith(b"[") and _is_json(line))
     text = array.replace(rb"\u0000", rb"\ufffd").decode(errors="replace")  # PostgreSQL's text cannot hold a NUL.
-    if connection.dialect.name == "sqlite":  # With its usual 2 MB, it would write the same index pages over and over.
-        connection.exec_driver_sql("PRAGMA cache_size=-32000")
     newest = connection.scalar(sa.select(sa.func.max(audit.c.id))) or 0
     connection.execute(_add_rows(connection.dialect.name), {"lines": text})
     connection.execute(_add_usage(store, newest))

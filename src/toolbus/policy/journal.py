@@ -1,8 +1,10 @@
 """A process's journal: lines that are in the operating system's hands, and so outlive it, once `append` returns.
 
 It is a folder of numbered segments, with a lock beside it that the process holds for as long as it lives.
+A segment starts as zeros and is mapped into memory, so a line costs no system call.
 """
 
+import mmap
 import os
 import secrets
 import sqlite3
@@ -10,8 +12,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-SEGMENT_SIZE = 8 * 2**20
-MOST_SEGMENTS = 256  # That wait to be folded, as while the store is away.
+_FIRST_SIZE, SEGMENT_SIZE = 2**14, 2**20  # A segment is folded in one transaction, which other writers wait for.
+MOST_SEGMENTS = 2048  # That wait to be folded, as while the store is away.
 
 
 def _take_lock(folder: Path) -> sqlite3.Connection | None:
@@ -27,50 +29,66 @@ def _take_lock(folder: Path) -> sqlite3.Connection | None:
 class Journal:
     def __init__(self, parent: Path) -> None:
         self.folder = parent / secrets.token_hex(12)
-        self.written = 0  # Bytes, in all segments.
         self._lock: sqlite3.Connection | None = None
-        self._file, self._segment, self._full_at = -1, 0, 0
+        self._map: mmap.mmap | None = None
+        self._segment = self._earlier = 0
+
+    @property
+    def written(self) -> int:
+        """Bytes, in all segments."""
+        return self._earlier + (0 if self._map is None else self._map.tell())
 
     @property
     def is_ready(self) -> bool:
-        return self.written < self._full_at
+        return self._map is not None
 
     def append(self, line: bytes) -> None:
-        """Raises `OSError` if the line is not wholly written."""
-        if self.written >= self._full_at:
-            self.start_segment()
+        """Raises `OSError` if the line cannot be written."""
         try:
-            if os.write(self._file, line) < len(line):
-                raise OSError("the disk is full")
-        except OSError:
-            self._full_at = 0  # Nothing may follow a torn line.
-            raise
-        self.written += len(line)
+            if self._map is not None:
+                self._map.write(line)
+                return
+        except ValueError:  # It does not fit.
+            pass
+        self.start_segment(len(line)).write(line)
 
-    def start_segment(self) -> None:
+    def start_segment(self, room: int = 0) -> mmap.mmap:
+        self._close_segment()
         self._lock = self._lock or _take_lock(self.folder)
         if self._lock is None:
             raise OSError("its folder cannot be locked")
         self.folder.mkdir(mode=0o700, exist_ok=True)
         if len(segments(self.folder)) >= MOST_SEGMENTS:
             raise OSError("too much of it is waiting for the store")
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
-        file = os.open(self.folder / str(self._segment + 1), flags, 0o600)
-        self._close_segment()
-        self._file = file
-        os.write(file, b"\n")  # A full disk still has room for an empty file.
-        self._segment, self._full_at = self._segment + 1, self.written + SEGMENT_SIZE
+        size = max(room, min(_FIRST_SIZE + self._earlier, SEGMENT_SIZE))
+        with open(self.folder / str(self._segment + 1), "w+b", buffering=0) as file:
+            if os.write(file.fileno(), bytes(size)) < size:  # So a full disk is an error here, not a signal later.
+                raise OSError("the disk is full")
+            self._map = mmap.mmap(file.fileno(), size)
+        self._segment += 1
+        return self._map
 
     def _close_segment(self) -> None:
-        if self._file >= 0:
-            os.close(self._file)
-        self._file, self._full_at = -1, 0
+        self._earlier, full, self._map = self.written, self._map, None
+        if full is not None:
+            full.close()
 
     def close(self) -> None:
         self._close_segment()
         if self._lock:
             self._lock.close()
         self.folder, self._lock = self.folder.with_name(secrets.token_hex(12)), None  # For a call that ends late.
+
+
+def lines_in(folder: Path, segment: int, position: int = 0) -> bytes:
+    """The whole lines from a position on. One that is half written has a NUL in it, or no end yet."""
+    try:
+        with open(folder / str(segment), "rb") as file:
+            file.seek(position)
+            data = file.read().partition(b"\0")[0]
+    except FileNotFoundError:  # Another process has finished with it.
+        return b""
+    return data[: data.rfind(b"\n") + 1]
 
 
 def segments(folder: Path) -> list[int]:

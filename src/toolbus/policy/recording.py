@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import re
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from itertools import count, islice
 from random import Random
@@ -17,6 +17,7 @@ from toolbus.protocol.errors import McpError, OutcomeUnknown, ToolError, Unavail
 from toolbus.protocol.listeners import URIS
 from toolbus.protocol.revisions import LISTEN, READ
 from toolbus.protocol.wire import Json, encode
+from toolbus.telemetry.logs import traceparent
 from toolbus.telemetry.private import LONGEST_NAME, MOST_NAMES, Fingerprints
 
 log = logging.getLogger("toolbus.policy")
@@ -42,6 +43,7 @@ class Recorder:
     def __init__(self, journal: Journal, key: bytes) -> None:
         self._journal, self._hash, self._numbers = journal, Fingerprints(key).of, count()
         self.keeps_values = False
+        self.on_end: Callable[[Request, Context, str, int], None] = lambda request, ctx, outcome, micros: None
         self.problem: str | None = None  # Why the journal cannot be written just now.
 
     async def record(self, request: Request, ctx: Context, onward: Handler) -> Json:
@@ -56,6 +58,7 @@ class Recorder:
             next(self._numbers), None, None, None, None, None, None,
             at, caller.name, caller.via or None, request.method, trace[3:35], self._described(request),
         ]  # fmt: skip
+        traceparent.set(trace)  # For log lines.
         outer, outcome = _row.set(row), "failed"
         try:
             result = await onward(request, ctx)
@@ -80,6 +83,7 @@ class Recorder:
                     refusal = self._failed(error, sent=row[_SENT_TO] is not None)
                     if outcome != "cancelled":
                         raise refusal from None
+                self.on_end(request, ctx, outcome, row[_MICROS])
 
     def intend(self, request: Request, ctx: Context, onward: Handler) -> Awaitable[Json]:
         row, entry = _row.get(), request.target

@@ -47,10 +47,13 @@ class Access(Part):
         return secrets.token_urlsafe(32)
 
     @cached_property
+    def owner_token(self) -> str:
+        return os.environ.get("TOOLBUS_TOKEN") or self.node.state.secret("owner.token")
+
+    @cached_property
     def holders(self) -> dict[bytes, Caller]:
         """The built-in callers, by their tokens' digests."""
-        owner = os.environ.get("TOOLBUS_TOKEN") or self.node.state.secret("owner.token")
-        return {digest(self.client_token): CLIENT, digest(owner): OWNER, digest(self.run_token): OWNER}
+        return {digest(self.client_token): CLIENT, digest(self.owner_token): OWNER, digest(self.run_token): OWNER}
 
     async def verify(self, token: str) -> Caller | None:
         if caller := self.holders.get(hashed := digest(token)):

@@ -10,12 +10,12 @@ from toolbus.app.settings import Config, Settings
 from toolbus.bus.resolve import named
 from toolbus.policy.approvals import Approvals
 from toolbus.policy.audit import Audit
-from toolbus.policy.grants import Grants
+from toolbus.policy.grants import CLIENT, Grants
 from toolbus.policy.holding import Holding
 from toolbus.policy.patterns import TAG, Patterns
 from toolbus.policy.settings import Rule
 from toolbus.policy.tokens import Tokens
-from toolbus.protocol.endpoint import Caller, Context, Handler, Middleware, Request
+from toolbus.protocol.endpoint import OWNER, Caller, Context, Handler, Middleware, Request
 from toolbus.protocol.errors import McpError, UsageError, did_you_mean
 from toolbus.protocol.revisions import KINDS, TOOL
 from toolbus.protocol.wire import Json
@@ -87,6 +87,8 @@ class Governance(Access, Oversight):
 
     def extend(self, service: "Service") -> None:
         service.routes[".well-known"] = self._metadata
+        lasting = {self.client_token: CLIENT, self.owner_token: OWNER}
+        service.http.gate.lasting |= {f"Bearer {token}".encode(): caller for token, caller in lasting.items()}
 
     async def serve(self, service: "Service") -> None:
         self._service = service
