@@ -150,7 +150,8 @@ class Replicas:
 
     def _spawn(self, chore: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._chores.add(task := asyncio.create_task(chore))
-        task.add_done_callback(lambda _: (self._chores.discard(task), task.cancelled() or task.exception()))
+        task.add_done_callback(self._chores.discard)
+        task.add_done_callback(lambda task: task.cancelled() or task.exception())
         return task
 
     async def _retire(self, upstream: Upstream) -> None:

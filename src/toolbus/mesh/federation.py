@@ -37,7 +37,7 @@ class ForPeers:
 
 
 def _on_behalf(peer: Caller, claim: Any) -> Caller:
-    name, via = (claim.get("name"), claim.get("via", [])) if type(claim) is dict else (None, None)
+    name, via = (claim.get("name"), claim.get("via", [])) if type(claim) is dict else (None, [])
     if not _are_names(via) or not _are_names([name]):
         raise McpError(INVALID_PARAMS, f"Invalid params: {FOR} needs a `name`, and a list of names in `via`.")
     if len(via) >= MOST_HOPS:

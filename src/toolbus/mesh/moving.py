@@ -46,7 +46,7 @@ def _make_room(writing: sa.Connection, tables: sa.MetaData) -> None:
 def _copy(reading: sa.Connection, writing: sa.Connection, old: sa.Table, new: sa.Table) -> int:
     count = 0
     for rows in reading.execute(old.select()).mappings().partitions(_BATCH):
-        writing.execute(new.insert(), rows)
+        writing.execute(new.insert(), [dict(row) for row in rows])
         count += len(rows)
     if (serial := new.autoincrement_column) is not None:  # New rows must be numbered after the old.
         sequence = sa.func.pg_get_serial_sequence(new.name, serial.name)

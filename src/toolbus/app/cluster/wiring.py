@@ -5,7 +5,7 @@ import os
 import socket
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 from urllib.parse import urlsplit
 
 from toolbus.app.cluster.peers import Peers
@@ -20,6 +20,7 @@ from toolbus.protocol.revisions import TOOLBUS_VERSION
 from toolbus.protocol.wire import Json
 
 if TYPE_CHECKING:
+    from toolbus.agents.workers import ClusterRunner
     from toolbus.app.node import Node
     from toolbus.app.serving import Service
     from toolbus.mesh.forwarding import Forwarder
@@ -32,6 +33,7 @@ class Cluster(Registry, Peers):
         super().__init__(node)
         self.settings = node.config.settings.cluster or ClusterSettings()
         self.redis = self.settings.redis
+        self.has_queue = bool(self.settings.redis and self.settings.database)
         self._joined, self._own = False, dict[str, Json]()
         self._forwarders: list[Forwarder] = []
 
@@ -69,7 +71,31 @@ class Cluster(Registry, Peers):
             self._forwarders.append(forwarder)
 
     async def serve(self, service: "Service") -> None:
-        await self.announce("node", service.front.node, self.settings.advertise or self._address(service))
+        await self._be("node", service.front.node, self.settings.advertise or self._address(service))
+
+    def has_workers(self) -> bool:
+        return bool(self.leases.of("worker"))
+
+    @property
+    def _runner(self) -> "ClusterRunner":
+        return cast("ClusterRunner", self.node.agents.runner)
+
+    async def work(self, concurrency: int, stop: asyncio.Event) -> None:
+        """Be a worker until told to stop."""
+        from toolbus.app.reloading import follow_edits
+
+        node = self.node
+        if not self.has_queue:
+            raise UsageError("A worker needs `cluster: {database: ..., redis: ...}`. A lone node does its own runs.")
+        await self._runner.take_work(concurrency)
+        async with asyncio.TaskGroup() as group:
+            jobs = [group.create_task(self._be("worker", os.urandom(6).hex()))]
+            if file := node.config.path:
+                jobs.append(group.create_task(follow_edits(node, file, lambda config: config)))
+            await stop.wait()
+            for job in jobs:
+                job.cancel()
+        await self._runner.drain(node.config.settings.http.drain)
 
     def _address(self, service: "Service") -> str:
         """A node that listens on every address gives the one from which it reaches Redis."""
@@ -79,12 +105,15 @@ class Cluster(Registry, Peers):
                 return f"http://{probe.getsockname()[0]}:{service.port.number}"
         return service.port.url
 
-    async def announce(self, kind: str, id: str, url: str | None = None) -> None:
-        """Be listed among the nodes, until cancelled."""
+    async def _be(self, kind: str, id: str, url: str | None = None) -> None:
+        """Be listed among the nodes, and look after runs that lose their process, until cancelled."""
         about = {"host": socket.gethostname(), "pid": os.getpid(), "version": TOOLBUS_VERSION, "started": time.time()}
         self._own[id] = {"kind": kind, "id": id, "url": url, **about, "lease": NODE_LEASE}
-        if self.redis:
-            await self.leases.hold(id, self._own[id])
+        async with asyncio.TaskGroup() as group:
+            if self.redis:
+                group.create_task(self.leases.hold(id, self._own[id]))
+            if self.has_queue:
+                group.create_task(self._runner.rescue())
 
     @operation("owner")
     async def nodes(self, ctx: Context) -> list[Json]:

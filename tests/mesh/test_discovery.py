@@ -1,0 +1,114 @@
+import asyncio
+
+import httpx2
+import pytest
+from mesh.parts import lists, node, replica, started, token_for, who
+from support import until
+
+from toolbus import Server
+from toolbus.protocol.errors import UsageError
+
+SHOP = "shop:who", "shop:hold", "shop:ask"
+ROLES = {"roles": {"shops": {"register": ["shop*"]}, "user": {"allow": ["*"]}}}
+
+
+async def post(bus, token, operation, **arguments):
+    async with httpx2.AsyncClient(headers={"Authorization": f"Bearer {token}"}) as client:
+        return await client.post(f"{bus.url}/api/{operation}", json=arguments)
+
+
+async def test_a_kit_server_registers_with_its_own_token_and_leaves_when_it_pauses():
+    async with node("a", ROLES) as bus:
+        register = {"bus": bus.url, "token": await token_for(bus, "shops"), "lease": "10m"}
+        one, other = replica("one"), replica("other")
+        async with started(one, register=register, token="first"), started(other, register=register, token="second"):
+
+            async def both_answer():
+                return await lists(bus, *SHOP) and set(await who(bus, 4)) == {"one", "other"}
+
+            await until(both_answer)
+            listed = await bus.operate("registered")
+            assert [(each["name"], each["holder"], each["tools"]) for each in listed] == [("shop", "shops", 3)] * 2
+            assert "first" not in str(listed)
+            await one.pause()
+            assert set(await who(bus, 4)) == {"other"}
+            await one.resume()
+            await until(both_answer)
+        assert await lists(bus)
+
+
+async def test_a_lease_that_is_not_renewed_ends_and_a_call_in_flight_finishes():
+    server = replica("a")
+    async with started(server) as [url], node("a", {}) as bus:
+        await bus.operate("register", name="shop", url=url, lease="10m")
+        call = asyncio.create_task(bus.call("shop:hold"))
+        await until(lambda: server.ran)
+        await bus.operate("register", name="shop", url=url, lease=1)
+        await until(lambda: lists(bus))
+        server.release.set()
+        assert (await call).text == "a"
+
+
+async def test_a_token_registers_only_its_names_and_only_addresses():
+    async with started(replica("a")) as [url], node("a", ROLES | {"servers": {"shop1": {"url": url}}}) as bus:
+        shops, user = await token_for(bus, "shops"), await token_for(bus, "user")
+        rival = await token_for(bus, "rival", "shops")
+        for token, arguments, status, said in [
+            (shops, {"name": "bank"}, 403, "may not register 'bank'"),
+            (user, {}, 403, "may not register"),
+            (bus.token, {}, 403, "may not register"),
+            ("wrong", {}, 401, "token"),
+            (shops, {"name": "shop1"}, 400, "belongs to the configuration"),
+            (shops, {"name": "shop:x"}, 400, "cannot name a server"),
+            (shops, {"command": "true"}, 400, "command"),
+            (shops, {"url": "file:///server.py"}, 400, "http or https"),
+            (shops, {"url": "http://127.0.0.1:port/"}, 400, "http or https"),
+            (shops, {"headers": {"A": "b\r\nC: d"}}, 400, "one line"),
+            (shops, {"headers": {"A": "b" * 9000}}, 400, "at most"),
+            (shops, {"lease": "1d"}, 400, "lease"),
+        ]:
+            reply = await post(bus, token, "register", **{"name": "shop", "url": url} | arguments)
+            assert (reply.status_code, said in reply.text) == (status, True), reply.text
+        assert await bus.operate("registered") == []
+        assert (await post(bus, shops, "register", name="shop", url=url)).status_code == 200
+        for operation in ("register", "deregister"):
+            assert (await post(bus, rival, operation, name="shop", url=url)).status_code == 403
+        assert (await post(bus, shops, "registered")).status_code == 403
+
+
+async def test_the_replicas_of_one_name_are_bounded(monkeypatch):
+    monkeypatch.setattr("toolbus.mesh.discovery.MOST_REPLICAS", 2)
+    async with started(replica("a")) as [url], node("a", ROLES) as bus:
+        token = await token_for(bus, "shops")
+        replies = [await post(bus, token, "register", name="shop", url=f"{url}?{n}") for n in (1, 2, 3, 1)]
+        assert [reply.status_code for reply in replies] == [200, 200, 429, 200]
+
+
+@pytest.mark.parametrize(
+    ("register", "said"),
+    [("127.0.0.1:1", "the bus's address"), ("http://127.0.0.1:1", "needs a token"), ({"buss": ""}, "Did you mean")],
+)
+async def test_a_wrong_register_option_is_explained(register, said):
+    with pytest.raises(UsageError, match=said):
+        await Server("shop").start(port=0, register=register)
+
+
+async def test_every_node_sees_a_server_come_and_go_and_keeps_it_while_redis_is_away(cluster, redis):
+    async with started(replica("a")) as [url], node("a", cluster) as one, node("b", cluster) as other:
+        await one.operate("register", name="shop", url=url, lease="10m")
+        await until(lambda: lists(other, *SHOP))
+
+        redis.kill()
+        await until(lambda: other.node.cluster.leases.problem)
+        assert await who(other) == ["a"]
+        assert "Redis cannot be reached" in (await other.operate("status"))["notes"][0]
+        refused = await post(one, one.node.governance.run_token, "register", name="more", url=url)
+        assert (refused.status_code, "Redis cannot be reached" in refused.text) == (503, True)
+
+        redis.start()  # It has lost everything.
+        await until(lambda: not (one.node.cluster.leases.problem or other.node.cluster.leases.problem))
+        async with node("c", cluster) as late:
+            assert await who(late) == ["a"]
+            await other.operate("register", name="shop", url=url, lease=1)
+            for each in (one, other, late):
+                await until(lambda each=each: lists(each))
