@@ -1,8 +1,45 @@
 """The keys of the configuration that concern the market."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from toolbus.market.money import millionths
+
+
+@dataclass(frozen=True)
+class MarketSettings:
+    host: bool = False
+    """Whether this bus hosts a registry, under `/v0.1`."""
+    registry: str | None = None
+    """The registry that the market commands use. Default: this bus's own if it hosts one, or else the official one."""
+    token: str | None = field(default=None, repr=False)
+    """A bearer token for `registry`. No other address is sent it."""
+
+    def __post_init__(self) -> None:
+        if self.token and not self.registry:
+            raise ValueError("a token needs `registry`, the one address that it may be sent to")
+        if self.token and not self.token.isprintable():
+            raise ValueError("the token has a line break or an invisible character. Retype it")
+
+
+@dataclass(frozen=True)
+class Subscription:
+    """The terms on which a server was added."""
+
+    listing: str
+    """Its name in the registry."""
+    version: str
+    publisher: str
+    """Who is owed for its calls."""
+    prices: dict[str, str] = field(default_factory=dict)
+    """What a successful call costs, by the tool's name, with `*` for every other tool."""
+
+    def __post_init__(self) -> None:
+        for price in self.prices.values():
+            millionths(price)
 
 
 @dataclass(frozen=True)
 class MarketKeys:
-    pass
+    market: MarketSettings = field(default_factory=MarketSettings)
+    subscriptions: dict[str, Subscription] = field(default_factory=dict)
+    """By the server's name. `toolbus market add` writes these."""

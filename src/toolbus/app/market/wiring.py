@@ -1,0 +1,176 @@
+"""The market's operations, its routes, and prices on the road. No operation here runs a command or edits the file."""
+
+import re
+from calendar import monthrange
+from collections import Counter, defaultdict
+from datetime import UTC, date, datetime, timedelta
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field
+
+from toolbus.app.operations import operation
+from toolbus.app.part import Part
+from toolbus.app.settings import Config
+from toolbus.market.money import UNIT, written
+from toolbus.policy.patterns import wildcard
+from toolbus.protocol.endpoint import Caller, Context
+from toolbus.protocol.errors import DENIED, McpError, UsageError, did_you_mean
+from toolbus.protocol.wire import Json
+from toolbus.server.asgi import HttpError, Receive, Scope, Transmit
+
+if TYPE_CHECKING:
+    from toolbus.app.serving import Service
+    from toolbus.market.billing import Accounts
+    from toolbus.market.client import Client
+    from toolbus.market.hosting import Hosted
+    from toolbus.market.quality import Measured
+
+_MEASURED_DAYS = 30
+_NO_REGISTRY = "Set `market: {host: true}` to host one, or `market.registry` to use another."
+
+
+class Market(Part):
+    @cached_property
+    def accounts(self) -> "Accounts":
+        from toolbus.market.billing import Accounts
+
+        return Accounts(self.node.store, self._budget)
+
+    @cached_property
+    def hosted(self) -> "Hosted":
+        from toolbus.market.hosting import Hosted
+
+        return Hosted(self.node.store, self._measured, self.node.state.folder / "market-search")
+
+    async def apply(self, config: Config) -> None:
+        stages, subscriptions = self.node.stages, config.settings.subscriptions
+        # Past approval and fallback, a call is about to be sent, and it is known to which tool.
+        if stages.intend and any(terms.prices for terms in subscriptions.values()):
+            stages.intend = self.accounts.before(stages.intend, subscriptions)
+
+    async def examine(self) -> list[Json]:
+        """A misspelled name would silently leave calls unbilled."""
+        servers = self.node.pool.servers
+        return [
+            {"subject": f"subscriptions.{name}", "ok": False, "cause": f"No server has that name.{hint}"}
+            for name in self.node.config.settings.subscriptions
+            if name not in servers
+            for hint in [did_you_mean(name, servers)]
+        ]
+
+    async def close(self) -> None:
+        if "accounts" in vars(self):
+            await self.accounts.close()
+
+    def extend(self, service: "Service") -> None:
+        service.routes["v0.1"] = partial(self._route, service)
+
+    async def _route(self, service: "Service", scope: Scope, receive: Receive, send: Transmit) -> None:
+        if not self.node.config.settings.market.host:
+            raise HttpError(404, "This bus hosts no registry.")
+        from toolbus.market.api import answer
+
+        await answer(self.hosted, self._publish, service.admin_gate, scope, receive, send)
+
+    def _budget(self, caller: Caller) -> int | None:
+        budgets = (role.budget for role in self.node.governance.roles_of(caller) if role.budget is not None)
+        return min((max(int(each * UNIT), 0) for each in budgets), default=None)
+
+    async def _measured(self) -> "dict[tuple[str, str], Measured]":
+        from toolbus.market.quality import Measured
+
+        measured: defaultdict[tuple[str, str], Measured] = defaultdict(Measured)
+        subscriptions, today = self.node.config.settings.subscriptions, datetime.now(UTC).date()
+        trail = self.node.governance.trail
+        for row in await trail.usage(today - timedelta(_MEASURED_DAYS), today) if subscriptions else ():
+            if terms := subscriptions.get(row["tool"].partition(":")[0]):
+                measured[terms.listing, terms.version].add(row["calls"], row["ok"], row["micros"])
+        return measured
+
+    async def _publish(self, caller: Caller, document: Json) -> Json:
+        governance, name = self.node.governance, str(document.get("name"))[:200]
+        patterns = (pattern for role in governance.roles_of(caller) for pattern in role.publish)
+        granted = not caller.via and any(re.fullmatch(wildcard(pattern), name) for pattern in patterns)
+        if not (granted or governance.stands(caller, "owner")):
+            raise McpError(DENIED, f"This token may not publish {name!r}. Add it to its role's `publish`.")
+        return await self.hosted.publish(document, caller.name)
+
+    def _elsewhere(self, ctx: Context, registry: str | None, or_official: bool = False) -> "Client | None":
+        """The registry to use, or None for our own. Only the owner makes this node call out."""
+        from toolbus.market.client import OFFICIAL_REGISTRY, Client, base_of
+
+        settings, is_owner = self.node.config.settings.market, self.node.governance.stands(ctx.caller, "owner")
+        if settings.host and not registry and not (is_owner and settings.registry):
+            return None
+        if not (url := registry or settings.registry or (or_official and OFFICIAL_REGISTRY)):
+            raise UsageError(f"There is no registry to use. {_NO_REGISTRY}")
+        if not is_owner:
+            raise McpError(DENIED, "Only the owner may use a registry that this bus does not host.")
+        is_configured = settings.registry and base_of(settings.registry) == base_of(url)
+        return Client(url, settings.token if is_configured else None)
+
+    @operation("anyone")
+    async def market_search(
+        self,
+        ctx: Context,
+        query: Annotated[str, Field(max_length=1000)] = "",
+        n: Annotated[int, Field(ge=1, le=100)] = 10,
+        registry: str | None = None,
+        or_official: bool = False,
+    ) -> list[Json]:
+        """The servers that suit a request, best first. Only with `or_official` is the official registry a default."""
+        from toolbus.market.listing import Published
+
+        found = await (self._elsewhere(ctx, registry, or_official) or self.hosted).search(query, n)
+        return [Published.read(each, "The registry's reply").summary() for each in found]
+
+    @operation("anyone")
+    async def market_listing(
+        self, ctx: Context, name: str, version: str = "latest", registry: str | None = None, or_official: bool = False
+    ) -> Json:
+        """One version as the registry gives it, with the `registry`'s address, or null for this bus's own."""
+        client = self._elsewhere(ctx, registry, or_official)
+        return await (client or self.hosted).get(name, version) | {"registry": client and client.url}
+
+    @operation("anyone")
+    async def market_publish(self, ctx: Context, server: Json, registry: str | None = None) -> Json:
+        """Publish a server.json as it is given. The command line checks the server first, and adds its tools."""
+        from toolbus.market.listing import Published
+
+        client = self._elsewhere(ctx, registry)
+        item = await (client.publish(server) if client else self._publish(ctx.caller, server))
+        return Published.read(item, "The registry's reply").summary()
+
+    @operation("owner")
+    async def subscriptions(self, ctx: Context) -> list[Json]:
+        """Each `server` that came from a registry, with its `listing`, `version`, `publisher` and `prices`."""
+        return [{"server": name, **vars(terms)} for name, terms in self.node.config.settings.subscriptions.items()]
+
+    @operation("anyone")
+    async def market_usage(
+        self,
+        ctx: Context,
+        month: Annotated[str, Field(pattern=r"^2[0-9]{3}-(0[1-9]|1[0-2])$")] | None = None,
+        subscriber: str | None = None,
+        publisher: str | None = None,
+    ) -> Json:
+        """A month's statement. Anyone but the owner gets only what they owe or are owed."""
+        from toolbus.market.billing import this_month
+
+        me, is_owner = ctx.caller.name, self.node.governance.stands(ctx.caller, "owner")
+
+        def wanted(payer: str, payee: str | None) -> bool:
+            return (is_owner or me in (payer, payee)) and subscriber in (None, payer) and publisher in (None, payee)
+
+        statement = await self.accounts.statement(month := month or this_month(), wanted)
+        first = date.fromisoformat(f"{month}-01")
+        audited = Counter[tuple[str, str]]()
+        for row in await self.node.governance.trail.usage(
+            first, first.replace(day=monthrange(first.year, first.month)[1])
+        ):
+            audited[row["caller"], row["tool"]] += row["ok"]
+        for line in statement["lines"]:
+            line["audited"] = audited[line["subscriber"], line["tool"]]
+        budget = self._budget(ctx.caller)
+        return statement | {"budget": None if budget is None else written(budget)}

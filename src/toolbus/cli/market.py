@@ -1,0 +1,243 @@
+"""`toolbus add`, `toolbus remove` and `toolbus market`."""
+
+import shlex
+import sys
+from collections.abc import Coroutine, Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from cyclopts import App, Parameter
+
+from toolbus.cli.reaching import HERE, Json, Where, operate
+from toolbus.cli.showing import confirm, inert, note, say, show_json, summary, table
+from toolbus.protocol.errors import UsageError
+from toolbus.server.running import run
+from toolbus.telemetry import logs
+
+T = TypeVar("T")
+Name = Annotated[str, Parameter(help="Its name in the configuration.")]
+Registry = Annotated[str | None, Parameter(help="A registry's address, in place of the configured one.")]
+Via = Annotated[Literal["npm", "pypi", "oci", "remote"] | None, Parameter(help="Which of its packages or remotes.")]
+Inputs = Annotated[tuple[str, ...], Parameter(name="--set", help="NAME=VALUE for one of the listing's inputs.")]
+Later = Annotated[bool, Parameter(name="--no-start", help="Do not start it now, and so do not lock its tools.")]
+
+market = App(name="market")
+
+
+def add(
+    name: Name,
+    /,
+    *target: Annotated[str, Parameter(help="Its URL, or `--` and then its command.")],
+    env: Annotated[tuple[str, ...], Parameter(help="NAME=VALUE for the command. NAME alone passes ours on.")] = (),
+    later: Later = False,
+    where: Where = HERE,
+) -> None:
+    is_url = len(target) == 1 and target[0].lower().startswith(("http://", "https://"))
+    if not target:
+        fix = f"market add {name}" if "/" in name else f"add {name} URL`, or `toolbus add {name} -- COMMAND"
+        raise UsageError(f"Say where the server is: `toolbus {fix}`.")
+    if env if is_url else where.header:
+        raise UsageError("--header goes with a URL, and --env with a command.")
+    if is_url:
+        entry: dict[str, Any] = {"url": target[0], "headers": _pairs(where.header, "--header 'Name: value'", ":")}
+    else:
+        passed = (each if "=" in each else f"{each}=${{{each}}}" for each in env)
+        entry = {"command": target[0], "args": list(target[1:]), "env": _pairs(passed, "--env NAME=VALUE")}
+    _install(_file(where), name, {key: value for key, value in entry.items() if value}, None, later)
+
+
+def remove(name: Name, /, *, where: Where = HERE) -> None:
+    from toolbus.app.market import installing
+
+    _run(installing.remove(file := _file(where), name))
+    say(f"{name} is removed from {file}.")
+
+
+@market.command
+def search(
+    *words: Annotated[str, Parameter(help="What you want done.")],
+    n: Annotated[int, Parameter(name="-n", help="How many to show.")] = 10,
+    registry: Registry = None,
+    json: Json = False,
+    where: Where = HERE,
+) -> None:
+    """Find servers by what their tools do."""
+    found = operate(where, "market_search", query=" ".join(words), n=n, registry=registry, or_official=True)
+    if json:
+        show_json(found)
+    elif found:
+        table(["NAME", "VERSION", "QUALITY", "PRICE", "TOOLS", "DESCRIPTION"], map(_row, found))
+    else:
+        note("No server matches.")
+
+
+@market.command(name="add")
+def subscribe(
+    listing: Annotated[str, Parameter(help="Its name in the registry, perhaps with @VERSION. Default: the latest.")],
+    /,
+    *,
+    name: Annotated[str | None, Parameter(help="Its name here. Default: what follows the slash.")] = None,
+    via: Via = None,
+    inputs: Inputs = (),
+    runner_options: Annotated[bool, Parameter(help="Let the listing give options to npx, uvx or docker.")] = False,
+    yes: Annotated[bool, Parameter(help="Do not ask.")] = False,
+    later: Later = False,
+    registry: Registry = None,
+    where: Where = HERE,
+) -> None:
+    """Add a server from a registry: show what it will run, ask, pin its version and lock its tools."""
+    from toolbus.app.market import installing
+    from toolbus.market.launching import Launch, ways_of
+    from toolbus.market.listing import Published
+
+    file, (wanted, _, version) = _file(where), listing.partition("@")
+    asked = {"name": wanted, "version": version or "latest", "registry": registry, "or_official": True}
+    item = operate(where if file.exists() else HERE, "market_listing", **asked)
+    found = Published.read(item, "The registry's reply")
+    if found.server.name != wanted or version not in ("", "latest", found.server.version):
+        raise UsageError(f"The registry answered with another server or version than {listing}.")
+    if found.meta.official.status == "deleted":
+        raise UsageError(f"{listing} was withdrawn from the registry.")
+    name = name or wanted.partition("/")[2]
+    launch = Launch(name, _pairs(inputs, "--set NAME=VALUE"), runner_options, _ask)
+    [entry], terms = launch.entries(ways_of(found.server, via)[:1]), installing.terms_of(found, item["registry"])
+    installing.require_room(file, name, entry)
+    _show_listing(found.summary() | {"publisher": terms["publisher"]})
+    _show_entry(entry, launch.secrets)
+    if not (yes or confirm(f"Add it to {file} as {name}?")):
+        raise UsageError("Nothing was run or changed. Answer yes, or add --yes.")
+    tools = _install(file, name, entry, terms, later)
+    if (recorded := found.meta.facts.tools) and tools is not None and (unlike := _differing(recorded, tools)):
+        note(f"These tools are not as they were published: {', '.join(unlike)}. See `toolbus tools`.")
+
+
+@market.command
+def publish(
+    file: Annotated[Path, Parameter(help="The server's description.")] = Path("server.json"),
+    /,
+    *,
+    price: Annotated[tuple[str, ...], Parameter(help="AMOUNT for each successful call, or TOOL=AMOUNT.")] = (),
+    via: Via = None,
+    inputs: Inputs = (),
+    registry: Registry = None,
+    json: Json = False,
+    where: Where = HERE,
+) -> None:
+    """Start a server in each way that its server.json lists, and publish it with its tools."""
+    from toolbus.app.market import installing
+    from toolbus.market.hosting import publishable
+    from toolbus.market.launching import Launch, ways_of
+    from toolbus.market.listing import TOOLS, read_document
+
+    prices = _pairs((each if "=" in each else f"*={each}" for each in price), "--price TOOL=AMOUNT")
+    listing = publishable(document := read_document(file, prices), str(file))
+    launch, tools = Launch(listing.name.partition("/")[2], _pairs(inputs, "--set NAME=VALUE"), True, _ask), []
+    for entry in reversed(launch.entries(ways_of(listing, via))):  # The tools kept are those of the best way.
+        _show_entry(entry, launch.secrets)
+        tools = _run(installing.tools_of(file.absolute(), launch.name, entry))
+    for unknown in listing.prices.keys() - {"*", *(tool["name"] for tool in tools)}:
+        raise UsageError(f"There is a price for {unknown!r}, and the server has no such tool.")
+    document["_meta"] = (document.get("_meta") or {}) | {TOOLS: tools}
+    published = operate(where, "market_publish", server=document, registry=registry)
+    if json:
+        show_json(published)
+    else:
+        _show_listing(published)
+        say(f"Published {listing.name} {listing.version} with {len(tools)} tools.")
+
+
+@market.command
+def usage(
+    *,
+    month: Annotated[str | None, Parameter(help="Such as 2027-01, in UTC. Default: this one.")] = None,
+    subscriber: Annotated[str | None, Parameter(help="Only this caller's calls.")] = None,
+    publisher: Annotated[str | None, Parameter(help="Only the calls of this publisher's servers.")] = None,
+    json: Json = False,
+    where: Where = HERE,
+) -> None:
+    """Show what each subscriber owes, and each publisher is owed."""
+    found = operate(where, "market_usage", month=month, subscriber=subscriber, publisher=publisher)
+    if json:
+        return show_json(found)
+    columns = ("subscriber", "publisher", "tool", "version", "price", "calls", "audited", "amount")
+    if found["lines"]:
+        table([*map(str.upper, columns)], [[line[key] for key in columns] for line in found["lines"]])
+        say()
+    sentences = {"subscribers": "owes", "publishers": "is owed", "held": "has calls whose end is not known, holding"}
+    for key, verb in sentences.items():
+        for who, amount in found[key].items():
+            say(f"{who} {verb} {amount}")
+    say(f"Total for {found['month']}: {found['total']}")
+
+
+def _file(where: Where) -> Path:
+    if where.url:
+        raise UsageError("This edits a file, so -c must name one.")
+    return where.file or Path("toolbus.yaml").absolute()
+
+
+def _pairs(words: Iterable[str], form: str, between: str = "=") -> dict[str, str]:
+    split = [each.partition(between) for each in words]
+    if not all(key.strip() and found for key, found, _ in split):
+        raise UsageError(f"Write it as {form}.")
+    return {key.strip(): value.strip() if between == ":" else value for key, _, value in split}
+
+
+def _run(work: Coroutine[Any, Any, T]) -> T:
+    logs.configure("error")
+    return run(work)
+
+
+def _ask(question: str) -> str | None:
+    if not (sys.stdin and sys.stdin.isatty()):
+        return None
+    print(f"{inert(question)}: ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip()
+
+
+def _install(file: Path, name: str, entry: dict[str, Any], terms: dict[str, Any] | None, later: bool) -> Any:
+    from toolbus.app.market import installing
+
+    tools = _run(installing.add(file, name, entry, terms, start=not later))
+    locked = "Lock its tools with `toolbus lock`." if tools is None else f"Its {len(tools)} tools are locked."
+    say(f"{name} is added to {file}. {locked}")
+    return tools
+
+
+def _differing(recorded: list[Any], live: list[Any]) -> list[str]:
+    odd = [*(tool for tool in recorded if tool not in live), *(tool for tool in live if tool not in recorded)]
+    return sorted({summary(tool.get("name")) for tool in odd})
+
+
+def _prices(prices: dict[str, str]) -> str:
+    named = [f"{price} for {summary(tool)}" for tool, price in prices.items() if tool != "*"]
+    return ", ".join([*filter(None, [prices.get("*")]), *named]) or "free"
+
+
+def _row(found: Any) -> list[object]:
+    score = found["quality"]["score"] if found["quality"] else "-"
+    about = summary(found["description"]) + ("" if found["status"] == "active" else f" ({summary(found['status'])})")
+    return [found["name"], found["version"], score, _prices(found["prices"]), ",".join(found["matches"]), about]
+
+
+def _show_listing(found: Any) -> None:
+    """Each of the registry's texts gets one line, so that none can pass for a line of ours."""
+    note(f"{found['name']} {summary(found['version'])}, from {summary(found['publisher'])}")
+    note(f"  about: {summary(found['description'])}")
+    if found["status"] != "active":
+        note(f"  status: {summary(found['status'])}")
+    note(f"  price of a call: {_prices(found['prices'])}")
+    if quality := found["quality"]:
+        note("\n    ".join([f"  quality: {quality['score']}/100", *map(summary, quality["reasons"][:10])]))
+
+
+def _show_entry(entry: dict[str, Any], secrets: dict[str, str]) -> None:
+    if "url" in entry:
+        note(f"It connects to: {entry['url']}")
+    else:
+        note(f"It runs, with your rights: {shlex.join([entry['command'], *entry['args']])}")
+    for key, between in (("env", "="), ("headers", ": ")):
+        for name, value in entry.get(key, {}).items():
+            note(f"  with {name}{between}{value}")
+    for variable, about in secrets.items():
+        note(f"  {variable} is a secret to set in the environment or in .env: {summary(about)}")

@@ -1,0 +1,73 @@
+"""The official registry's HTTP API, over a hosted registry."""
+
+import re
+from collections.abc import Awaitable, Callable
+from urllib.parse import parse_qsl
+
+from pydantic import AwareDatetime, Field
+
+from toolbus.market.hosting import LARGEST_TOOLS, Hosted
+from toolbus.market.listing import NAME, RANKED, Shape
+from toolbus.protocol import messages
+from toolbus.protocol.endpoint import Caller
+from toolbus.protocol.errors import McpError, UsageError
+from toolbus.protocol.wire import Json
+from toolbus.server.asgi import HttpError, Receive, Scope, Transmit, read_body, respond
+from toolbus.server.gate import Gate
+
+_STATUS = {"not_found": 404, "denied": 403, "unavailable": 503}
+_VERSIONS = re.compile(rf"servers/({NAME})/versions(?:/([ -~]+))?")
+_PRINTABLE = r"^[^\x00-\x1f]*$"
+
+
+class _Query(Shape):
+    limit: int = Field(30, ge=1, le=100)
+    cursor: int = Field(0, ge=0, lt=2**31)
+    search: str = Field("", pattern=_PRINTABLE)
+    version: str = Field("", pattern=_PRINTABLE)
+    updated_since: AwareDatetime | None = Field(None, alias="updated_since")
+    q: str = ""  # Ours: rank by what the tools do.
+
+
+async def answer(
+    hosted: Hosted,
+    publish: Callable[[Caller, Json], Awaitable[Json]],
+    gate: Gate,
+    scope: Scope,
+    receive: Receive,
+    send: Transmit,
+) -> None:
+    path = scope["path"].removeprefix(scope["root_path"]).strip("/").partition("/")[2]
+    try:
+        caller = await gate.caller(dict(scope["headers"]))
+        if scope["method"] != (method := "POST" if path == "publish" else "GET"):
+            raise HttpError(
+                405, f"Use {method} here. A published version never changes.", [(b"allow", method.encode())]
+            )
+        if path != "publish":
+            reply = await _read(hosted, path, scope["query_string"].decode("latin-1"))
+        elif isinstance(document := messages.parse(await read_body(receive, LARGEST_TOOLS + 2**20)), dict):
+            reply = await publish(caller, document)
+        else:
+            raise UsageError("The body must be a server.json.")
+    except HttpError as error:
+        return await respond(send, error.status, {"error": error.message}, error.headers)
+    except (McpError, UsageError) as error:
+        return await respond(send, _STATUS.get(getattr(error, "outcome", ""), 400), {"error": str(error)})
+    await respond(send, 200, reply)
+
+
+async def _read(hosted: Hosted, path: str, query_string: str) -> Json:
+    if found := _VERSIONS.fullmatch(path):
+        return await hosted.get(found[1], found[2]) if found[2] else _list(await hosted.versions(found[1]), {})
+    if path != "servers":
+        raise HttpError(404, "Nothing is here. Try /v0.1/servers.")
+    query = _Query.read(dict(parse_qsl(query_string)), "The query")
+    if query.q:
+        return _list(await hosted.search(query.q, query.limit), {RANKED: True})
+    items, after = await hosted.page(query.limit, query.cursor, query.search, query.version, query.updated_since)
+    return _list(items, {"nextCursor": str(after)} if after else {})
+
+
+def _list(items: list[Json], metadata: Json) -> Json:
+    return {"servers": items, "metadata": {"count": len(items), **metadata}}

@@ -1,0 +1,66 @@
+"""A listing's quality: a score out of 100, with a reason for every point."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from toolbus.protocol.wire import Json
+
+_DEFINITIONS, _SUCCESS, _SPEED = 50, 35, 15
+_ENOUGH_CALLS = 20
+_QUICK_MS, _SLOW_MS = 100, 10_000
+
+
+def _arguments(tool: Json) -> list[Json]:
+    return [each if isinstance(each, dict) else {} for each in tool["inputSchema"].get("properties", {}).values()]
+
+
+def _is_typed(schema: Json) -> bool:
+    return not schema.keys().isdisjoint(("type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"))
+
+
+_CHECKS: list[tuple[int, str, Callable[[Json], bool]]] = [
+    (20, "have a description of some length", lambda tool: len(tool.get("description", "").encode()) >= 20),
+    (10, "describe every argument", lambda tool: all(each.get("description") for each in _arguments(tool))),
+    (10, "give every argument a type", lambda tool: all(map(_is_typed, _arguments(tool)))),
+    (5, "say whether they change anything", lambda tool: "readOnlyHint" in tool.get("annotations", {})),
+    (5, "have an output schema", lambda tool: "outputSchema" in tool),
+]
+
+Reason = tuple[int, int, str]  # Points, out of how many, and why.
+
+
+@dataclass
+class Measured:
+    calls: int = 0
+    ok: int = 0
+    micros: int = 0
+
+    def add(self, calls: int, ok: int, micros: int) -> None:
+        self.calls, self.ok, self.micros = self.calls + calls, self.ok + ok, self.micros + micros
+
+
+def check_definitions(tools: list[Json]) -> list[Reason]:
+    if not tools:
+        return [(0, _DEFINITIONS, "no tools were recorded")]
+    passed = [(most, what, sum(map(check, tools))) for most, what, check in _CHECKS]
+    return [(most * count // len(tools), most, f"{count} of {len(tools)} tools {what}") for most, what, count in passed]
+
+
+def _check_calls(seen: Measured) -> list[Reason]:
+    if seen.calls < _ENOUGH_CALLS:  # Half, so that good service raises a score and bad service lowers it.
+        return [((_SUCCESS + _SPEED) // 2, _SUCCESS + _SPEED, f"{seen.calls} calls are too few to measure")]
+    ms, success = seen.micros / seen.calls / 1000, seen.ok / seen.calls
+    speed = math.log(_SLOW_MS / min(max(ms, _QUICK_MS), _SLOW_MS), _SLOW_MS / _QUICK_MS)
+    return [
+        (int(_SUCCESS * success**2), _SUCCESS, f"{seen.ok} of {seen.calls} calls succeeded"),
+        (round(_SPEED * speed * success), _SPEED, f"a call took {ms:.0f} ms on average"),  # Failing fast earns nothing.
+    ]
+
+
+def quality(definitions: list[Reason], seen: Measured) -> Json:
+    reasons = [*definitions, *_check_calls(seen)]
+    return {
+        "score": sum(points for points, _, _ in reasons),
+        "reasons": [f"{points}/{most}: {why}" for points, most, why in reasons],
+    }
