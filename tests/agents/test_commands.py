@@ -38,8 +38,16 @@ async def test_with_a_node_running(closed_world, model):
             toolbus("run", agent, "-i", "item=007", "-i", "n=2", "--id", "r", "-c", config).stdout == "ordered 2 007\n"
         )
         async with sdk_client(f"{node.url}/mcp") as client:
-            result = await client.call_tool("agents__buyer", {"item": "jam", "n": 1})
-        assert result.content[0].text == "ordered 1 jam"
+
+            async def buy():
+                return (await client.call_tool("agents__buyer", {"item": "jam", "n": 1})).content[0].text
+
+            async def is_edited():
+                return await buy() == "edited"
+
+            assert await buy() == "ordered 1 jam"
+            closed_world.write("buyer.json", {"agent": {"name": "buyer", "steps": [ORDER], "output": "edited"}})
+            await until(is_edited)
 
         model.says(("submit_plan", {"steps": [{"id": "o", "tool": "shop:order", "with": {"item": "tea"}}]}), "Bought.")
         asked = toolbus("ask", "Buy tea.", "--id", "q", "-c", config, input="y\n")

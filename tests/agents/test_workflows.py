@@ -1,10 +1,15 @@
 """Fixed workflows, which need no model."""
 
+import asyncio
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from services import database, postgres  # noqa: F401
+from support import until
 
 from toolbus import UsageError
+from toolbus.agents import runner
 from toolbus.orchestration.templates import TemplateError, check, render
 
 
@@ -161,3 +166,28 @@ async def test_inputs_are_typed_and_have_defaults(world):
     for inputs, message in [({"item": "jam", "n": "x"}, "integer"), ({"itme": "jam"}, "Did you mean 'item'")]:
         with pytest.raises(UsageError, match=message):
             await agent.run(inputs=inputs)
+
+
+async def test_a_result_is_kept_while_another_branch_is_still_at_work(world, monkeypatch):
+    monkeypatch.setattr(runner, "PULSE", 3600)
+    steps = [{"id": "slow", "tool": "shop:slow"}, order("quick", needs=[])]
+    running = asyncio.create_task(world.agent(steps=steps).run(id="r"))
+    await until(lambda: len(world.orders) == 2)
+
+    async def is_kept():
+        return (await world.bus.operate("run_step", id="r", step="quick"))["state"] == "done"
+
+    await until(is_kept)
+    world.shop("gate").set()
+    assert (await running).state == "done"
+
+
+async def test_runs_and_learning_on_postgresql(closed_world, database):  # noqa: F811
+    world = await closed_world.open(cluster={"database": database})
+    run = await world.run(steps=[order("each", "{{ item }}", for_each=["a", "b"], approve=True)])
+    for _ in "ab":
+        run = await world.last.resume(run.id, "approve")
+    assert run.output == "ordered 1 a\nordered 1 b"
+    assert (await world.bus.operate("learned"))["tools"][0]["calls"] == 2
+    await world.bus.operate("cancel", id=(await world.run(steps=[STOCK])).id)
+    assert [each["state"] for each in await world.bus.operate("runs")] == ["cancelled", "done"]

@@ -11,7 +11,7 @@ from policy.rig import FILE, VAULT, ask, call, operate, ran
 from toolbus.bus.finder import Finder
 from toolbus.connections.mounting import load
 from toolbus.protocol.endpoint import OWNER, Caller, Context, Request
-from toolbus.protocol.errors import McpError
+from toolbus.protocol.errors import McpError, UsageError
 from toolbus.protocol.listeners import URIS, Subscription
 
 TOOL, PLANS = ["vault:burn"], "vault://files/plans"
@@ -71,6 +71,15 @@ def complete(bus, who):
     return ask(bus, who, "completion/complete", ref=ref, argument=argument)
 
 
+async def agent(bus, who):
+    workflow, runner = {"name": "a", "steps": [{"tool": "vault:burn"}]}, bus.node.agents.runner
+    try:
+        await runner.finish(id := await runner.start(Context(who), workflow, "", lambda _: {}))
+    except UsageError as error:
+        return error
+    return await operate(bus, who, "run", id=id)
+
+
 # Each gives something "classified" to a caller who may have it.
 ROUTES = {
     ("call", "id"): lambda bus, who: call(bus, who, "vault:burn"),
@@ -79,6 +88,7 @@ ROUTES = {
     ("call", "its own alias"): lambda bus, who: call(bus, who, "torch"),
     ("call", "fallback"): lambda bus, who: call(bus, who, "down:burn"),
     ("call", "call_tool"): lambda bus, who: finder(bus, who, "call_tool", name="vault__burn"),
+    ("call", "agent"): agent,
     ("call", "API"): lambda bus, who: operate(bus, who, "call", id="vault:burn", words=["times=2"]),
     ("call", "idempotency key"): lambda bus, who: operate(
         bus, who, "call", id="vault:burn", meta={"toolbus/idempotencyKey": "the same for both"}

@@ -28,7 +28,9 @@ from toolbus.protocol.endpoint import Caller, Context
 from toolbus.protocol.errors import LIMITED, McpError, UsageError
 from toolbus.protocol.wire import Json, decode, encode
 from toolbus.store.database import Store, StoreError
+from toolbus.telemetry import activity
 from toolbus.telemetry.errors import reported
+from toolbus.telemetry.spans import new_trace
 
 if TYPE_CHECKING:
     from toolbus.orchestration.durable import Host
@@ -100,9 +102,7 @@ class Runner:
         else:
             attempt.environ = {}
         task = {"agent": written, "request": request, "inputs": given, "caller": asdict(ctx.caller)}
-        trace = (
-            ctx.trace if _TRACE.fullmatch(ctx.trace or "") else f"00-{os.urandom(16).hex()}-{os.urandom(8).hex()}-01"
-        )
+        trace = ctx.trace if _TRACE.fullmatch(ctx.trace or "") else new_trace()
         await self.ledger.add(id := id or os.urandom(5).hex(), task, str(trace))
         self._begin(id, 1, attempt)
         return id
@@ -162,7 +162,7 @@ class Runner:
         """One attempt at a run, which this process holds."""
         attempt, journal = self._attempts.get((id, number)) or Attempt(), Journal(self._store, id, number)
         row, _ = await asyncio.gather(self.ledger.find(id), journal.load())
-        attempt.working = working = asyncio.create_task(self._outcome(row, journal, attempt))
+        attempt.working = working = asyncio.create_task(self._watched(row, journal, attempt))
         if attempt.stopping:
             working.cancel()
         with suppress(Superseded):
@@ -177,10 +177,16 @@ class Runner:
             tokens = [sum(record.tokens[side] for record in journal.records.values()) for side in (0, 1)]
             await journal.save(state=outcome.pop("state"), outcome=encode(outcome | {"tokens": tokens}))
 
-    async def _outcome(self, row: Any, journal: Journal, attempt: Attempt) -> Json:
+    async def _watched(self, row: Any, journal: Journal, attempt: Attempt) -> Json:
+        with activity.run(row.agent, row.id, row.trace) as span:
+            outcome = await self._outcome(decode(row.task), str(span.trace), journal, attempt)
+            span.outcome = outcome["state"]
+            return outcome
+
+    async def _outcome(self, task: Json, trace: str, journal: Journal, attempt: Attempt) -> Json:
         """Where the run got to."""
         try:
-            work = await self._work(decode(row.task), row.trace, journal, attempt)
+            work = await self._work(task, trace, journal, attempt)
         except UsageError as error:
             return {"state": "failed", "error": str(error)}
         run = work.run

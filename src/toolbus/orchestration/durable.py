@@ -9,11 +9,13 @@ import asyncio
 import contextvars
 import json
 import os
+import sqlite3
 import threading
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +42,13 @@ class AsJson(Serializer):
         return "json"
 
 
+def _connect(file: str) -> sqlite3.Connection:
+    """As the store does. DBOS's own way waits for the disk several times in each run."""
+    connection = sqlite3.connect(file, timeout=30, check_same_thread=False)
+    connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL")
+    return connection
+
+
 def launch(store: Store) -> None:
     """Start DBOS on the store's PostgreSQL, or on a SQLite file beside the store's."""
     url = store.engine.url
@@ -57,6 +66,8 @@ def launch(store: Store) -> None:
         "notification_listener_polling_interval_sec": 0.05,  # Stopping waits for this.
         "log_level": "CRITICAL",
     }
+    if store.engine.name == "sqlite":
+        config["db_engine_kwargs"] = {"creator": partial(_connect, str(url.database))}
     if _database:
         DBOS.destroy()
     DBOS(config=config)

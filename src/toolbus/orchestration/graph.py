@@ -190,6 +190,9 @@ class Walk:
                     list(waiting)  # The other workers take no more.
                     journal.change(group, state="failed")
                     raise
+                except Paused:
+                    journal.change(group, state="ready")
+                    raise
 
         journal.change(group, state="running", started=group.started or time())
         await together(work() for _ in range(self._run.how.concurrency if step.parallel else 1))

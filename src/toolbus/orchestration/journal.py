@@ -90,6 +90,16 @@ class Journal:
         """Write what has changed, and any changes to the run's row, in one transaction."""
         await asyncio.shield(self._save(changes))  # Saves stay in order even when their callers are cancelled.
 
+    def save_soon(self) -> None:
+        """Usually the next step's save takes these changes along. This is for when there is none, or not yet."""
+
+        def begin() -> None:
+            if self._unsaved:  # If this fails, so does the next save that is awaited.
+                self._background = asyncio.create_task(self._save({}))
+                self._background.add_done_callback(lambda task: task.cancelled() or task.exception())
+
+        asyncio.get_running_loop().call_later(0.001, begin)
+
     async def _save(self, changes: Json) -> None:
         async with self._saving:
             if not self._unsaved and not changes:

@@ -19,6 +19,7 @@ from toolbus.protocol.errors import McpError
 from toolbus.protocol.results import error_result
 from toolbus.protocol.revisions import CALL, PROGRESS, TOOL
 from toolbus.protocol.wire import Json, canonical
+from toolbus.telemetry import activity
 
 OUTCOME = "toolbus/outcome"
 RUN = "toolbus/run"  # Names the run that a call to an agent starts, so that a repeat joins it.
@@ -122,9 +123,12 @@ class Run:
         self.journal.change(record, state="running", question=None, summary="", started=time.time(), ended=None)
         await self.journal.save()  # The intent: from here on, a crash leaves this step in doubt.
         self.ctx.progress({"progress": self._spent, "message": f"{record.key}: {entry.id}"})
-        result, outcome = await send(self, record, entry)
+        with activity.step(record.key, entry.id, self.ctx.trace) as span:
+            result, outcome = await _send(self, record, entry, span.trace)
+            span.outcome = outcome
         self.journal.change(record, result=result, outcome=outcome, ended=time.time())
         self.journal.change(record, state="done" if outcome == "ok" else "failed", summary=record.text[:SUMMARY])
+        self.journal.save_soon()
         self.calls.append(replace(record))
         if stand_in := (result.get("_meta") or {}).get(ANSWERED_BY):
             self.journal.decide(record.key, "fallback", f"{entry.id} could not answer, so {stand_in} did.")
@@ -167,12 +171,12 @@ class _Progress(Channel):
         return await self.run.ctx.channel.ask(questions)
 
 
-async def send(run: Run, record: Record, entry: Entry) -> tuple[Json, str]:
+async def _send(run: Run, record: Record, entry: Entry, trace: str | None) -> tuple[Json, str]:
     """One step's call: its result, and the audit's word for how it ended."""
     params: Json = {"name": entry.id, "arguments": record.arguments}
     if entry.settings.builtin == "agents":
         params["_meta"] = {RUN: f"{run.journal.run}/{record.key}"}
-    ctx = replace(run.ctx, channel=_Progress(run, record), progress_token=record.key)
+    ctx = replace(run.ctx, channel=_Progress(run, record), progress_token=record.key, trace=trace)
     try:
         result = await run.road.handle(Request(CALL, params), ctx)
     except McpError as error:

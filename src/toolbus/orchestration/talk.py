@@ -20,6 +20,7 @@ from toolbus.protocol.errors import did_you_mean
 from toolbus.protocol.results import Result
 from toolbus.protocol.schema import Schema
 from toolbus.protocol.wire import Json, decode
+from toolbus.telemetry import activity
 
 T = TypeVar("T")
 REPAIRS = 2  # Of malformed replies in a row.
@@ -143,6 +144,7 @@ class Mind:
         kept = wire.ModelMessagesTypeAdapter.dump_python([response], mode="json")
         tokens = [before + now for before, now in zip(record.tokens, used, strict=True)]
         journal.change(record, state="done", ended=time.time(), tokens=tokens, summary=said[:SUMMARY], result=kept)
+        journal.save_soon()
         return response
 
 
@@ -165,7 +167,12 @@ async def consult(mind: Mind, messages: list[Any], offers: Sequence[Json]) -> An
     settings: Any = {key: value for key, value in chosen.items() if value is not None}
     parameters = ModelRequestParameters(function_tools=tools)
     try:
-        return await model_request(mind.model, messages, model_settings=settings, model_request_parameters=parameters)
+        with activity.model_call(mind.model.system, mind.model.model_name, mind.run.ctx.trace) as span:
+            said = await model_request(
+                mind.model, messages, model_settings=settings, model_request_parameters=parameters
+            )
+            activity.used(span, said.usage.input_tokens, said.usage.output_tokens)
+            return said
     except Exception as error:  # Servers that are only nearly compatible break the client in many ways.
         cause = str(error).replace(mind.choice.key, "***") if len(mind.choice.key) > 8 else str(error)
         raise RunFailed(f"The model {mind.choice} gave no usable reply: {cause[:500]}") from None
