@@ -1,5 +1,6 @@
 """The agent file."""
 
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -42,8 +43,8 @@ class Definition:
     output_schema: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        if not 0 < len(self.name.strip()) <= 100 or not self.name.isprintable():
-            raise ValueError("the name must be 1 to 100 printable characters.")
+        if not 0 < len(self.name.strip()) <= 100 or re.search(r"[\x00-\x1f]", self.name):
+            raise ValueError("the name must be 1 to 100 characters on one line.")
         if self.output is not None and self.steps is None:
             raise ValueError("`output` is for a workflow. To shape a model's answer, write `output_schema`.")
         if self.steps is not None and self.orchestration.strategy in ("plan", "stepwise"):
