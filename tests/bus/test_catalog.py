@@ -69,19 +69,31 @@ def test_wire_names_are_valid_unique_and_lead_back(servers, prefix):
 
 @pytest.mark.parametrize("mode", ["legacy", "auto"])
 async def test_a_bad_tool_hides_no_neighbour(mode):
+    odd = {
+        "icons": [{"src": "a:b", "sizes": "48x48", "theme": "auto"}],
+        "execution": {"taskSupport": "never"},
+        "inputSchema": {"type": "object", "$schema": 7, "properties": {"a": "string", "b": True}},
+    }
+    deep = tool("deep", own=json.loads("[" * 300 + "]" * 300))
     mended = [
         tool("nulls", description=None, annotations={"title": None}),
         {"name": "bare"},
         tool("odd", annotations=5),
     ]
     unchecked = tool("int", inputSchema={"type": "object", "properties": {"n": {"type": "int"}}})
-    broken = [7, {"inputSchema": {}}, tool("text", inputSchema="none"), tool("list", inputSchema={"type": "array"})]
+    broken = [
+        7,
+        deep,
+        {"inputSchema": {}},
+        tool("text", inputSchema="none"),
+        tool("list", inputSchema={"type": "array"}),
+    ]
     async with served(up=raw([*broken, *mended, unchecked, tool("odd")], tools_call=MIRROR)) as bus:
         async with sdk_client(f"{bus.url}/mcp", bus.token, mode) as client:
             names = [each.name for each in (await client.list_tools()).tools]
         assert names == ["up__nulls", "up__bare", "up__odd", "up__int"]
         assert not (await bus.call("up:int", {"n": 1})).is_error
-        assert len((await status_of(bus))["left_out"]) == 4
+        assert len((await status_of(bus))["left_out"]) == 5
 
 
 async def test_every_page_is_read_and_a_loop_of_cursors_ends():

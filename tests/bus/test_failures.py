@@ -5,7 +5,10 @@ import os
 import signal
 
 import pytest
-from bus.rig import bus_of, kit, kit_over_http, raw, served, status_of, words
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+from bus.rig import bus_of, kit, kit_over_http, modern, raw, served, status_of, words
+from bus.rig import web as web_client
 from support import free_port, sdk_client, until
 
 from toolbus import McpError
@@ -216,3 +219,72 @@ async def test_a_key_whose_write_was_cut_off_is_never_run_again(journal):
         for _ in range(2):
             assert (await failure(bus.call("up:write", idempotency_key="k"))).code == OUTCOME_UNKNOWN
     assert words(journal) == ["ran"]
+
+
+@pytest.mark.parametrize("code", [-31000, -31002, -31003, -32602])
+async def test_no_code_of_a_servers_own_proves_that_a_write_never_ran(journal, code):
+    keys = {"fallbacks": {"up:write": ["spare:write"]}}
+    async with bus_of(keys, up=troubled(journal, code), spare=kit(env={"JOURNAL": journal})) as bus:
+        for _ in range(2):
+            assert (await failure(bus.call("up:write", idempotency_key="k"))).code != UNAVAILABLE
+    assert words(journal) == ["ran"]
+
+
+@pytest.mark.parametrize(("status", "tries"), [(303, 1), (408, 1), (424, 1), (499, 1), (503, 1), (429, 3)])
+async def test_only_a_refusing_status_proves_that_a_write_never_ran(status, tries):
+    calls = []
+
+    async def answer(request):
+        message = await request.json()
+        if message["method"] == "tools/call":
+            calls.append(message)
+            return web.Response(status=status)
+        tools = [{"name": "write", "inputSchema": {}}]
+        result = {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}, "tools": tools}
+        return web.json_response({"jsonrpc": "2.0", "id": message["id"], "result": result})
+
+    async with RawTestServer(answer) as server, bus_of(up={"url": str(server.make_url("/"))}) as bus:
+        error = await failure(bus.call("up:write"))
+    assert len(calls) == tries and f"The server 'up' answered HTTP {status}" in error.message
+
+
+async def test_a_keyed_call_whose_question_was_lost_asks_whoever_repeats_it(journal):
+    call = modern("tools/call", {"elicitation": {}}, name="up__ask", _meta={"toolbus/idempotencyKey": "k"})
+    async with served(up=kit("legacy", {"JOURNAL": journal})) as bus, web_client(bus) as client:
+        await client.post("/mcp", **call)
+        asked = (await client.post("/mcp", **call)).json()["result"]
+        answers = {key: {"action": "accept", "content": {"colour": "teal"}} for key in asked["inputRequests"]}
+        call["json"]["params"] |= {"requestState": asked["requestState"], "inputResponses": answers}
+        assert (await client.post("/mcp", **call)).json()["result"]["content"][0]["text"] == "teal"
+    assert words(journal) == ["asking"]
+
+
+async def test_closing_waits_for_a_keyed_call_whose_caller_has_left(journal):
+    entry, slow = kit(env={"JOURNAL": journal}), {"steps": 2, "pause": 0.2}
+    async with bus_of(up=entry) as bus:
+        lost = asyncio.create_task(bus.call("up:work", slow, idempotency_key="k", on_progress=lambda _: lost.cancel()))
+        await asyncio.wait([lost])
+    async with bus_of(up=entry) as bus:
+        assert (await bus.call("up:work", slow, idempotency_key="k"))["_meta"]["toolbus/replayed"]
+
+
+async def test_nan_in_a_reply_costs_only_that_number():
+    async with bus_of(up=raw(tools_call='{"content": [], "structuredContent": [NaN, -Infinity, 1]}')) as bus:
+        assert (await bus.call("up:tool")).data == [None, None, 1]
+
+
+async def test_doctor_asks_a_server_that_is_taken_to_be_running():
+    with kit_over_http() as upstream:
+        async with bus_of(up={"url": f"{upstream.url}/mcp"}) as bus:
+            assert (await bus.operate("doctor"))[0]["ok"]
+            upstream.kill()
+            await asyncio.to_thread(upstream.wait)
+            assert not (await bus.operate("doctor"))[0]["ok"]
+
+
+async def test_a_callback_that_raises_ends_its_call():
+    async def elicit(params):
+        raise KeyError
+
+    async with bus_of(up=kit("legacy")) as bus:
+        assert "failed to answer" in (await failure(bus.call("up:ask", elicit=elicit))).message

@@ -11,7 +11,8 @@ from bus.rig import UPSTREAM, bus_of, kit, raw, served, status_of, words
 from support import TOKEN, sdk_client, serving, toolbus, until
 
 from toolbus import Bus, Caller
-from toolbus.protocol.endpoint import Context, Request
+from toolbus.protocol.endpoint import Channel, Context, Request
+from toolbus.protocol.revisions import TOOL
 
 
 def alive(pid):
@@ -173,6 +174,9 @@ async def test_editing_the_file_changes_only_what_was_edited(tmp_path):
             save("servers: {same: {comand: x}}")
             assert "Did you mean 'command'" in (await until(lambda: status()["notes"]))[0]
             assert await text("same__pid") == same
+            save("")
+            await until(lambda: "is empty" in status()["notes"][0])
+            assert await text("same__pid") == same
             save({"same": kit()})
             await until(lambda: servers_are("same"))
             assert status()["notes"] == []
@@ -184,3 +188,30 @@ async def test_several_processes_share_a_new_store(tmp_path):
     assert [(each.stdout, each.stderr) for each in done] == [("up:tool()\n", "")] * 3
     async with Bus.from_config(config) as bus:
         assert len(await bus.tools()) == 1
+
+
+class Heard(Channel):
+    def __init__(self):
+        self.notices = []
+
+    def notify(self, method, params):
+        self.notices.append(params)
+
+
+async def call_as(bus, name, tool):
+    ctx = Context(Caller(name, ("client",)), Heard(), log_level="warning")
+    await bus.handle(Request("tools/call", {"name": tool}), ctx)
+    return ctx.channel.notices
+
+
+async def test_what_a_caller_adds_to_their_own_copy_is_not_listed_for_all():
+    async with bus_of(own=kit(scope="caller"), shared=kit()) as bus:
+        for server in ("own", "shared"):
+            await call_as(bus, "ann", f"{server}:grow")
+        await until(lambda: bus.node.catalog.find(TOOL, "shared:added"))
+        assert [each["id"] for each in await bus.tools() if "added" in each["id"]] == ["shared:added"]
+
+
+async def test_log_lines_that_may_be_anothers_are_dropped():
+    async with bus_of(up=kit("legacy")) as bus:
+        assert [len(await call_as(bus, name, "up:work")) for name in ("ann", "ann", "bob")] == [1, 1, 0]

@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from toolbus import Context, Server, ToolError
+from toolbus import Context, McpError, Server, ToolError
 from toolbus.protocol.revisions import LEGACY, MODERN, REVISIONS
 
 server = Server("upstream", instructions="Be kind.")
@@ -114,6 +114,8 @@ async def misbehave(text: str = "") -> str:
         if trouble == "crash":
             print("last words", os.environ.get("API_KEY"), file=sys.stderr, flush=True)
             os._exit(3)
+        if trouble.lstrip("-").isdigit():
+            raise McpError(int(trouble), "passed on from elsewhere")
         raise ToolError("no such order") if trouble == "business" else RuntimeError("a bug")
     return text
 

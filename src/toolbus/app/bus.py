@@ -115,9 +115,7 @@ class Bus:
         return Result(await self.handle(Request(READ, {"uri": uri}), Context(self.caller)))
 
     async def prompt(self, id: str, arguments: Json | None = None) -> Result:
-        return Result(
-            await self.handle(Request(GET, {"name": id, "arguments": arguments or {}}), Context(self.caller))
-        )
+        return Result(await self.handle(Request(GET, {"name": id, "arguments": arguments or {}}), Context(self.caller)))
 
     async def operate(self, name: str, /, **arguments: Any) -> Any:
         """Run any operation of the admin API, such as `status` or `audit`."""

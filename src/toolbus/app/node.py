@@ -57,6 +57,7 @@ class Node:
             self.pool = Pool(self.config.settings.pool, self.store, logs, self.admit, self.servers.builtin)
             stack.push_async_callback(self.pool.close)
             self.road = Road(self.catalog, self.pool, self.store, self.listeners)
+            stack.push_async_callback(self.road.once.drain, self.config.settings.http.drain)
             await self._apply(self.config)
             self._stack = stack.pop_all()
         return self

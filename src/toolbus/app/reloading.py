@@ -1,5 +1,6 @@
 """Hot reload: a running node follows edits to its file."""
 
+import asyncio
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -18,7 +19,7 @@ async def follow_edits(node: Node, file: Path, adjust: Callable[[Config], Config
     from watchfiles import awatch
 
     # Editors replace a file rather than write to it, so its folder is watched. A link's target may be elsewhere.
-    watched = {file, file.resolve(), file.with_name(".env"), file.with_name("toolbus.lock")}
+    watched = {file, file.resolve(), file.with_name(".env"), (lock := file.with_name("toolbus.lock"))}
 
     def versions() -> list[bytes | None]:
         return [each.read_bytes() if each.is_file() else None for each in watched]
@@ -29,9 +30,14 @@ async def follow_edits(node: Node, file: Path, adjust: Callable[[Config], Config
         try:
             if (saved := versions()) == applied:
                 continue
+            await asyncio.sleep(0.2)  # Some programs empty a file, and take a while to fill it.
+            if saved != versions():
+                continue
             first, applied = applied is None, saved
+            if not (file.is_file() and file.read_bytes().strip()):
+                raise UsageError(f"{file} is empty or gone. To serve nothing, write `servers: {{}}`.")
             config = adjust(load(file))
-            if not (first and config == node.config):
+            if not first or config != node.config or lock.exists():
                 await node.reconfigure(config)
                 node.pool.warm()
                 log.info("the configuration was reloaded")

@@ -76,7 +76,7 @@ class Servers(Part):
 
     async def _examined(self, upstream: Member) -> Json:
         try:
-            await upstream.check()
+            await self.node.pool.recheck(upstream.name)
         except McpError as error:
             return {"subject": upstream.name, "ok": False, "cause": error.message}
         status = self._status(upstream)

@@ -29,7 +29,7 @@ class Using(Part):
         names = [name for name in pool.servers if server in (None, name)]
         await pool.settled(names)
         if refresh and sees is None:
-            await asyncio.gather(*(pool.servers[name].check() for name in names), return_exceptions=True)
+            await asyncio.gather(*map(pool.recheck, names), return_exceptions=True)
         return [described(entry) for entry in self.node.catalog.entries(kind, sees, server, tag)]
 
     @operation("anyone")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from toolbus.bus.settings import Fallback, RoadSettings
 from toolbus.catalog.entry import Entry
 from toolbus.protocol.endpoint import Context, Handler, Request
-from toolbus.protocol.errors import UNAVAILABLE, McpError, ToolError
+from toolbus.protocol.errors import McpError, ToolError
 from toolbus.protocol.revisions import CALL
 from toolbus.protocol.wire import Json
 
@@ -30,7 +30,7 @@ def equivalents(settings: RoadSettings) -> dict[str, dict[str, Fallback]]:
 
 
 def _may_fall_back(error: McpError, entry: Entry) -> bool:
-    never_ran = error.code == UNAVAILABLE
+    never_ran = error.outcome == "unavailable"
     return never_ran or (entry.read_only and error.failure in ("transport", "system"))
 
 
@@ -61,7 +61,11 @@ class Fallbacks:
                 # One that is missing, barred or given the wrong arguments is passed over, and stays unmentioned.
                 if stand_in.target is None or error.outcome in ("not_found", "denied", "limited", "invalid"):
                     continue
-                if isinstance(error, ToolError) or not _may_fall_back(error, stand_in.target):
+                if isinstance(error, ToolError):
+                    raise
+                if not _may_fall_back(error, stand_in.target):
+                    if isinstance(error.data, dict | None):
+                        error.data = (error.data or {}) | {ANSWERED_BY: stand_in.target.id}
                     raise
             else:
                 return result | {"_meta": (result.get("_meta") or {}) | {ANSWERED_BY: stand_in.target.id}}

@@ -5,14 +5,15 @@ import hashlib
 import time
 from collections.abc import Awaitable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import sqlalchemy as sa
 
-from toolbus.bus.fallback import StandIn
-from toolbus.protocol.endpoint import Context, Handler, Request
+from toolbus.bus.fallback import ANSWERED_BY, StandIn
+from toolbus.protocol.endpoint import Channel, Context, Handler, Request
 from toolbus.protocol.errors import INVALID_PARAMS, McpError, OutcomeUnknown, ToolError
-from toolbus.protocol.revisions import CALL
+from toolbus.protocol.revisions import CALL, PROGRESS
 from toolbus.protocol.wire import Json, canonical, decode, encode
 from toolbus.store.database import Store, StoreError
 from toolbus.store.tables import replies
@@ -26,10 +27,38 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(canonical(parts)).hexdigest()
 
 
+class _Running(Channel):
+    """A keyed call in flight. Its progress and its questions go to whoever repeated it last."""
+
+    task: asyncio.Task[Json]
+
+    def __init__(self, call: str) -> None:
+        self.call = call
+        self._repeated: asyncio.Future[Any] = asyncio.Future()
+
+    def join(self, ctx: Context) -> Awaitable[Json]:
+        self._repeated.set_result(None)
+        self._ctx, self._repeated = ctx, asyncio.Future()
+        return asyncio.shield(self.task)  # It goes on if its caller hangs up: that is just how a reply gets lost.
+
+    def notify(self, method: str, params: Json) -> None:
+        (self._ctx.progress if method == PROGRESS else self._ctx.log)(params)
+
+    async def ask(self, questions: dict[str, Json]) -> dict[str, Json]:
+        while True:
+            asking = asyncio.create_task(self._ctx.ask(questions))
+            try:
+                await asyncio.wait([asking, self._repeated], return_when=asyncio.FIRST_COMPLETED)
+                if asking.done():
+                    return asking.result()
+            finally:
+                asking.cancel()
+
+
 class Once:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._running: dict[str, tuple[str, asyncio.Task[Json]]] = {}
+        self._running: dict[str, _Running] = {}
 
     def __call__(self, request: Request, ctx: Context, onward: Handler) -> Awaitable[Json]:
         if KEY not in request.params.get("_meta", ()) or request.method != CALL or isinstance(request, StandIn):
@@ -37,14 +66,19 @@ class Once:
         # Keys are each caller's own. The one that goes upstream says so too, lest a bus there mix them up.
         key = _digest(ctx.caller.name, request.params["_meta"][KEY])
         call = _digest(request.target.id, request.params.get("arguments") or {})
-        if key not in self._running:
+        if (running := self._running.get(key)) is None:
+            running = self._running[key] = _Running(call)
             request.params = request.params | {"_meta": request.params["_meta"] | {KEY: key}}
-            task = asyncio.create_task(self._first_reply(key, call, request, ctx, onward))
-            task.add_done_callback(lambda _: (self._running.pop(key), task.cancelled() or task.exception()))
-            self._running[key] = call, task
-        _require_same(call, self._running[key][0])
-        # The call goes on if its caller hangs up: that is just how a reply gets lost.
-        return asyncio.shield(self._running[key][1])
+            own = replace(ctx, channel=running)
+            running.task = asyncio.create_task(self._first_reply(key, call, request, own, onward))
+            running.task.add_done_callback(lambda task: (self._running.pop(key), task.cancelled() or task.exception()))
+        _require_same(call, running.call)
+        return running.join(ctx)
+
+    async def drain(self, seconds: float) -> None:
+        """Let the calls that nobody waits for any more finish, so that their replies are kept."""
+        if self._running:
+            await asyncio.wait([running.task for running in self._running.values()], timeout=seconds)
 
     async def _first_reply(self, key: str, call: str, request: Request, ctx: Context, onward: Handler) -> Json:
         if earlier := await self._store.write(lambda connection: self._claim(connection, key, call)):
@@ -59,7 +93,8 @@ class Once:
         try:
             result = await onward(request, ctx)
         except (McpError, ToolError) as error:
-            if error.outcome in _NEVER_RAN or request.target.idempotent:
+            from_fallback = isinstance(error, McpError) and ANSWERED_BY in str(error.data)
+            if error.outcome in _NEVER_RAN or (request.target.idempotent and not from_fallback):
                 await self._settle(key, None)
             elif isinstance(error, McpError):
                 await self._settle(key, error.reply(None))

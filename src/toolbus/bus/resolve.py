@@ -63,6 +63,8 @@ class Resolver:
                 await upstream.check(ctx)
             except Unavailable as error:
                 failure = error
+        elif upstream:
+            await self._pool.settled([server])
         if entry := self._catalog.find(kind, name) or (
             self._catalog.find(RESOURCE, name) if kind is TEMPLATE else None
         ):

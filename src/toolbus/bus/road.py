@@ -51,7 +51,7 @@ class Stages:
 
 class Road:
     def __init__(self, catalog: Catalog, pool: Pool, store: Store, listeners: Listeners) -> None:
-        self.catalog, self.pool, self._listeners, self._once = catalog, pool, listeners, Once(store)
+        self.catalog, self.pool, self._listeners, self.once = catalog, pool, listeners, Once(store)
         self.compose(RoadSettings(), Stages())
 
     def compose(self, settings: RoadSettings, stages: Stages) -> None:
@@ -63,7 +63,7 @@ class Road:
                 self.resolve,
                 stages.permit,
                 validate,
-                self._once,
+                self.once,
                 stages.rate,
                 stages.approve,
                 *stages.custom,

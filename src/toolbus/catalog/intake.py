@@ -9,7 +9,7 @@ from toolbus.catalog.entry import Entry
 from toolbus.connections.settings import ServerSettings
 from toolbus.protocol.revisions import PROMPT, TOOL, Kind
 from toolbus.protocol.schema import Schema
-from toolbus.protocol.wire import Json
+from toolbus.protocol.wire import Json, encode
 
 _TEXT, _FLAG = {"type": "string"}, {"type": "boolean"}
 
@@ -22,20 +22,32 @@ def _list(items: Json) -> Json:
     return {"type": "array", "items": items}
 
 
+def _one_of(*words: str) -> Json:
+    return {"enum": list(words)}
+
+
 _HINTS = dict.fromkeys(("readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint"), _FLAG)
-_SCHEMA = _object(properties=_object(), required=_list(_TEXT))
+_ADVICE = {
+    "audience": _list(_one_of("user", "assistant")),
+    "priority": {"type": "number", "minimum": 0, "maximum": 1},
+    "lastModified": _TEXT | {"pattern": r"^\d{4}-\d\d-\d\dT\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:\d\d)$"},
+}
+_SCHEMA = _object(
+    properties={"additionalProperties": _object(), **_object()}, required=_list(_TEXT), **{"$schema": _TEXT}
+)
 # An optional field that does not fit is dropped, and the item is kept.
 _OPTIONAL = {
     **dict.fromkeys(("title", "description", "mimeType"), _TEXT),
-    "annotations": _object(title=_TEXT, audience=_list(_TEXT), priority={"type": "number"}, **_HINTS),
-    "icons": _list(_object("src", src=_TEXT)),
-    "arguments": _list(_object("name", name=_TEXT, description=_TEXT, required=_FLAG)),
+    "annotations": _object(title=_TEXT, **_HINTS, **_ADVICE),
+    "icons": _list(_object("src", src=_TEXT, mimeType=_TEXT, sizes=_list(_TEXT), theme=_one_of("light", "dark"))),
+    "arguments": _list(_object("name", name=_TEXT, title=_TEXT, description=_TEXT, required=_FLAG)),
     "outputSchema": _SCHEMA,
-    "execution": _object(),
+    "execution": _object(taskSupport=_one_of("forbidden", "optional", "required")),
     "size": {"type": "integer"},
     "_meta": _object(),
 }
 _INPUT = _SCHEMA | {"properties": _SCHEMA["properties"] | {"type": {"const": "object"}}}
+_DEEPEST = 100
 
 
 @cache
@@ -43,27 +55,60 @@ def _shape(field: str) -> Schema:
     return Schema(_INPUT if field == "inputSchema" else _OPTIONAL[field])
 
 
-def _without_nulls(value: Any) -> Any:
+def _fitted(field: str, value: Any) -> Any:
+    """The value, less any members that clients would refuse. None if that does not mend it."""
+    fits = _shape(field).accepts
+    if fits(value):
+        return value
     if isinstance(value, list):
-        return [_without_nulls(each) for each in value]
-    return {name: each for name, each in value.items() if each is not None} if isinstance(value, dict) else value
+        parts = [
+            {k: v for k, v in each.items() if fits([{"src": "", "name": "", k: v}])}
+            for each in value
+            if isinstance(each, dict)
+        ]
+        return parts if fits(parts) else None
+    if not isinstance(value, dict) or (field == "inputSchema" and value.get("type", "object") != "object"):
+        return None
+    if isinstance(properties := value.get("properties"), dict):  # `true` is a schema, but not to every client.
+        as_objects = {
+            name: each if isinstance(each, dict) else {"not": {}} if each is False else {}
+            for name, each in properties.items()
+        }
+        value = value | {"properties": as_objects}
+    return {name: each for name, each in value.items() if fits({name: each})}
+
+
+def _is_too_deep(item: Json) -> bool:
+    level: list[Any] = [item]
+    if (text := encode(item)).count(b"{") + text.count(b"[") < _DEEPEST:
+        return False
+    for _ in range(_DEEPEST):
+        members = (each for node in level for each in (node.values() if type(node) is dict else node))
+        if not (level := [each for each in members if type(each) in (dict, list)]):
+            return False
+    return True
+
+
+def _compiles(schema: Json) -> bool:
+    try:
+        return bool(Schema(schema))
+    except ValueError:
+        return False
 
 
 def _mended(kind: Kind, item: Any) -> Json:
     """Raises `ValueError` if it cannot be served."""
     if not isinstance(item, dict) or not isinstance(item.get(kind.key), str) or not item[kind.key]:
         raise ValueError(f"a {kind.noun} has no {kind.key}")
+    if _is_too_deep(item):
+        raise ValueError(f"the {kind.noun} {item[kind.key]!r} is nested over {_DEEPEST} levels deep")
     mended = dict(item)
     for field in item.keys() & _OPTIONAL.keys():
-        if not _shape(field).accepts(item[field]):
-            mended[field] = _without_nulls(item[field])
-            if not _shape(field).accepts(mended[field]):
-                del mended[field]
+        mended[field] = _fitted(field, item[field])
+        if mended[field] is None or (field == "outputSchema" and not _compiles(mended[field])):
+            del mended[field]
     if kind is TOOL:
-        schema = item.get("inputSchema") or {}
-        if not _shape("inputSchema").accepts(schema) and not _shape("inputSchema").accepts(
-            schema := _without_nulls(schema)
-        ):
+        if (schema := _fitted("inputSchema", item.get("inputSchema") or {})) is None:
             raise ValueError(f"the tool {item['name']!r} has an inputSchema that is not an object's")
         mended["inputSchema"] = schema if "type" in schema else {"type": "object", **schema}
     elif not isinstance(item.get("name"), str):

@@ -108,6 +108,10 @@ class Calls:
         if call is None or call.reply.done():
             self.abandoned.pop(id, None)
         elif type(result := message.get("result")) is dict:
+            if "_meta" in result and type(result["_meta"]) is not dict:
+                del result["_meta"]
+            if self.link.version:  # In the handshake era the field means nothing; to a modern caller it would.
+                result.pop("resultType", None)
             call.reply.set_result(result)
         elif "error" in message:
             call.fail(McpError.from_wire(message["error"]))

@@ -74,7 +74,8 @@ class ChildLink(Link, asyncio.SubprocessProtocol):
             self.lose(f"sent a message of over {MAX_MESSAGE // 2**20} MiB")
             return
         try:
-            message = decode(line)
+            # A `print` with no line end leaves its text in front of the next message.
+            message = decode(line if line[0] in b"{[" else line[max(line.find(b'{"'), 0) :], lenient=True)
         except ValueError:
             self.stderr.write(b"[stdout] %b\n" % line[:2000])
         else:

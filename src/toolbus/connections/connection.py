@@ -29,12 +29,15 @@ class Era:
     def __init__(self, calls: Calls, settings: ServerSettings) -> None:
         self.calls = self._calls = calls
         self._settings = settings
+        self._callers: set[str] = set()
         uris = (root if "://" in root else Path(root).absolute().as_uri() for root in settings.roots)
         self._roots = {"roots": [{"uri": uri} for uri in uris]} if settings.roots else None
 
     def _meta(self, method: str, params: Json, ctx: Context) -> Json:
         meta = {**params["_meta"]} if "_meta" in params else {}
-        if ctx.trace:
+        if ctx.trace:  # Only a caller's request has one.
+            if len(self._callers) < 2:
+                self._callers.add(ctx.caller.name)
             meta["traceparent"] = ctx.trace
         if method == CALL or ctx.progress_token is not None:  # Progress extends a timeout, whoever is watching.
             meta["progressToken"] = self._calls.last_id + 1
@@ -51,6 +54,11 @@ class Era:
             (call.ctx.caller.name, call.ctx.session or self._settings.scope != "shared" or call) for call in at_work
         }
         return min(waiting, key=lambda call: call.asking) if waiting and len(clients) == 1 else None
+
+    def _log(self, params: Json, call: Call | None) -> None:
+        """A server logs outside calls too, so a line that is tied to none is passed on only while it has one user."""
+        if call := call or (self._whose() if len(self._callers) < 2 else None):
+            call.ctx.log(params)
 
     def on_message(self, message: Json, call: Call | None) -> None:
         """Take a request or a notification from the server."""

@@ -34,6 +34,8 @@ class Launch:
 
 
 class Copy:
+    follower: Follower  # Of its latest connection.
+
     def __init__(self, launch: Launch, owner: str = "") -> None:
         self._launch, self.owner = launch, owner  # The caller whose own it is, if it is not shared.
         self.connection: Connection | None = None  # While it takes calls.
@@ -117,8 +119,9 @@ class Copy:
         try:
             async with asyncio.timeout(launch.settings.start_timeout):
                 connection = await stack.enter_async_context(launch.connect(self))
-                stack.callback((follower := launch.follow(self, connection)).stop)
-                await follower.start()
+                self.follower = launch.follow(self, connection)
+                stack.callback(self.follower.stop)
+                await self.follower.start()
                 return connection
         finally:
             stalled.cancel()

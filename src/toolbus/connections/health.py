@@ -32,6 +32,11 @@ class Breaker:
     def state(self) -> str:
         return "closed" if self.strikes < _OPENS_AT else "open" if monotonic() < self._next_try else "half-open"
 
+    @property
+    def problem(self) -> str | None:
+        """Why the last call failed, if none has succeeded since."""
+        return self._reason if self.strikes >= _WEIGHTS["transport"] else None
+
     def admit(self) -> None:
         if (state := self.state) == "open":
             wait = self._next_try - monotonic()

@@ -15,10 +15,12 @@ from toolbus.protocol.wire import Json, decode, encode
 _POST = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
 _GET = {"accept": "text/event-stream"}
 _LONGEST_PAUSE = 30
+# Others, such as a proxy's 408 or 503, may come after the request has run.
+_REFUSALS = {400, 401, 402, 403, 404, 405, 406, 407, 411, 413, 414, 415, 421, 429, 431}
 
 
 class Refused(Unavailable):
-    """A 4xx status, by which a server says that it did not run the request."""
+    """A status by which a server says that it did not run the request."""
 
     def __init__(self, status: int, detail: str = "") -> None:
         fix = ". Give it credentials in `headers`, or sign in with `toolbus login`" if status in (401, 403) else ""
@@ -57,7 +59,7 @@ class _WebLink(Link):
 
     def _deliver(self, data: bytes, call: Call | None) -> None:
         try:
-            message = decode(data)
+            message = decode(data, lenient=True)
         except ValueError:
             return
         self.on_message(message, call)
@@ -71,8 +73,9 @@ class _WebLink(Link):
             body, error = {}, None
         if error and call and body.get("id") == call.id and response.status not in (401, 403):
             return error
-        if response.status >= 500:
-            return OutcomeUnknown(f"answered HTTP {response.status}")
+        if response.status not in _REFUSALS:
+            fix = ", a redirect. Make its target the `url`" if response.status < 400 else ""
+            return OutcomeUnknown(f"answered HTTP {response.status}{fix}")
         return Refused(response.status, error.message if error and response.status not in (401, 403) else "")
 
     async def close(self) -> None:

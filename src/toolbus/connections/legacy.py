@@ -25,6 +25,7 @@ from toolbus.protocol.listeners import URIS, Listeners, wanted
 from toolbus.protocol.messages import id_of, notification, response
 from toolbus.protocol.revisions import CANCELLED, KINDS, LEGACY, LISTEN, LOG, QUESTIONS, READ, ROOTS, UPDATED
 from toolbus.protocol.wire import Json
+from toolbus.telemetry.errors import reported
 
 _MOST_QUESTIONS = 1000
 _CHANGES = {kind.changed: kind for kind in KINDS}
@@ -106,8 +107,8 @@ class Legacy(Era):
             self._listeners.changed(kind)
         elif method == UPDATED and isinstance(params.get("uri"), str):
             self._listeners.updated(params["uri"])
-        elif method == LOG and (about := call or self._whose()):
-            about.ctx.log(params)
+        elif method == LOG:
+            self._log(params, call)
         elif method == CANCELLED and (question := self._questions.get(id_of({"id": params.get("requestId")}))):
             question.cancel()
 
@@ -116,6 +117,8 @@ class Legacy(Era):
             reply = response(id, await self._result(question, call))
         except McpError as error:
             reply = error.reply(id)
+        except Exception as error:  # From a caller's own code, in this process.
+            reply = reported(error, "The client failed to answer").reply(id)
         self._calls.link.send(reply)
 
     async def _result(self, question: Json, call: Call | None) -> Json:

@@ -128,8 +128,7 @@ class Modern(Era):
         id = params.get("requestId") if method == CANCELLED else type(meta) is dict and meta.get(SUBSCRIPTION_ID)
         listen = self._calls.waiting.get(id_of({"id": id})) or call
         if method == LOG:
-            if about := call or self._whose():
-                about.ctx.log(params)
+            self._log(params, call)
         elif listen and listen.timeout is None and not listen.reply.done():
             if method == CANCELLED:
                 listen.reply.set_result({})

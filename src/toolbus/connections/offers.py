@@ -24,6 +24,7 @@ log = logging.getLogger("toolbus.connections")
 MAX_PAGES, MAX_ITEMS = 10_000, 100_000
 _ABOUT = ("capabilities", "serverInfo", "instructions", "protocolVersion", "transport", "modern")
 _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".jar", ".rb")
+_RECHECK = 60.0
 _PATIENCE = 5.0  # Seconds that a start waits for any list but the tools'.
 
 Offer = Json  # The four lists under their fields' names, and the keys in `_ABOUT`.
@@ -60,8 +61,13 @@ class Follower:
         self._tasks.append(asyncio.create_task(self._listen(listening)))
         with suppress(TimeoutError):
             await asyncio.wait_for(listening.wait(), 1)
-        await self._refresh(starting=True)
+        await self.refresh()
         self._tasks.append(asyncio.create_task(self._follow()))
+
+    async def refresh(self) -> None:
+        """Read every list again. Raises `McpError` if the tools' cannot be read."""
+        self._stale.update(KINDS)
+        await self._refresh(starting=True)
 
     def stop(self) -> None:
         for task in self._tasks:
@@ -94,7 +100,10 @@ class Follower:
 
     async def _follow(self) -> None:
         while True:
-            await self._noticed.wait()
+            try:  # A server behind an address may be deployed anew, with nothing to say so.
+                await asyncio.wait_for(self._noticed.wait(), _RECHECK if self._offer["transport"] == "http" else None)
+            except TimeoutError:
+                self._stale.update(KINDS)
             self._noticed.clear()
             await self._refresh(starting=False)
             await asyncio.sleep(0.05)  # A storm of notices costs one listing for each pause.

@@ -13,9 +13,11 @@ from toolbus.connections.offers import Offer, Offers, fingerprint
 from toolbus.connections.replicas import Replicas
 from toolbus.connections.settings import PoolSettings, ServerSettings
 from toolbus.connections.upstream import Surroundings, Upstream
+from toolbus.protocol.errors import TransportError, Unavailable
 from toolbus.store.database import Store
 
 Member = Upstream | Replicas
+_RECHECK_TIMEOUT = 10.0
 _LONGEST_WAIT = 20.0  # Seconds that a list waits for servers that are starting for the first time.
 
 
@@ -80,6 +82,18 @@ class Pool:
             async with asyncio.timeout(_LONGEST_WAIT):
                 for upstream in [each for each in wanted.values() if each.offer is None]:
                     await upstream.settled()
+
+    async def recheck(self, name: str) -> None:
+        """Have a server list what it offers now, whether or not it is running. Raises `McpError`."""
+        server = self.servers[name]
+        running = [copy for copy in server.copies.values() if copy.connection and not copy.owner]
+        await server.check()
+        try:
+            async with asyncio.timeout(_RECHECK_TIMEOUT):
+                await asyncio.gather(*(copy.follower.refresh() for copy in running if copy.connection))
+        except (TransportError, TimeoutError) as error:
+            reason = str(error) or f"did not list its tools in {_RECHECK_TIMEOUT:g} s. If it is not busy, restart it"
+            raise Unavailable(f"The server {name!r} {reason}") from None
 
     async def _publish(self, upstream: Member, offer: Offer) -> None:
         if self.servers.get(upstream.name) is upstream:

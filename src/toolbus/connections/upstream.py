@@ -22,7 +22,7 @@ from toolbus.connections.settings import PoolSettings, ServerSettings
 from toolbus.connections.turns import Turns
 from toolbus.connections.web import Credentials, Network
 from toolbus.protocol.endpoint import Context, Request
-from toolbus.protocol.errors import McpError, TransportError, Unavailable
+from toolbus.protocol.errors import OUTCOME_UNKNOWN, UNAVAILABLE, McpError, OutcomeUnknown, TransportError, Unavailable
 from toolbus.protocol.revisions import CALL, LISTEN
 from toolbus.protocol.wire import Json
 
@@ -73,7 +73,7 @@ class Upstream:
 
     async def handle(self, request: Request, ctx: Context) -> Json:
         copy = self._copy_for(ctx) if self._scoped else self.shared
-        began = None
+        began = connection = None
         copy.calls += 1
         try:
             if request.method != LISTEN:
@@ -88,11 +88,11 @@ class Upstream:
             copy.served = copy.served or request.method == CALL
             result = await connection.handle(request, ctx)
         except McpError as error:
+            if connection and (connection.calls is None or not isinstance(error, TransportError)):
+                error = self._answered(error, request)
             if began and not (self._per_caller and isinstance(error, Unavailable)):  # Perhaps just not signed in.
                 self.breaker.record(error, began)
-            if isinstance(error, TransportError):
-                raise self._named(error) from None
-            raise
+            raise self._named(error) if isinstance(error, TransportError) else error from None
         finally:
             copy.calls -= 1
             copy.last_used = monotonic()
@@ -110,9 +110,17 @@ class Upstream:
 
     def _named(self, error: TransportError) -> TransportError:
         said = f"The server {self.name!r} {error.message}"
-        if not isinstance(error, Unavailable):
-            said = f"Outcome unknown: the call may or may not have run. {said}"
-        return type(error)(said, error.data)  # type: ignore[arg-type]
+        if isinstance(error, Unavailable):
+            return Unavailable(said, error.data)
+        return OutcomeUnknown(f"Outcome unknown: the call may or may not have run. {said}", error.data)
+
+    def _answered(self, error: McpError, request: Request) -> McpError:
+        """A server's own error. Whatever its code, the tool may have acted first, and then passed on another's."""
+        if request.method != CALL or (self.settings.peer and error.code == UNAVAILABLE):
+            return McpError(error.code, error.message, error.data, outcome=error.outcome)
+        code = OUTCOME_UNKNOWN if error.code == UNAVAILABLE else error.code
+        outcome = "unknown" if code == OUTCOME_UNKNOWN else "error" if error.failure == "business" else "failed"
+        return McpError(code, error.message, error.data, outcome=outcome)
 
     def _copy_for(self, ctx: Context) -> Copy:
         session = ctx.session if self.settings.scope == "session" else None
@@ -153,7 +161,8 @@ class Upstream:
 
     def _follow(self, copy: Copy, connection: Connection) -> Follower:
         async def publish(offer: Offer) -> None:
-            if self._per_caller and copy.owner:  # What one caller may list is not for everyone to see.
+            # What one caller's sign-in or calls add to a copy of their own is not for everyone to see.
+            if copy.owner and (self._per_caller or copy.connection):
                 return
             if offer != self.offer and not self._closed:
                 self.offer = offer
@@ -214,7 +223,7 @@ class Upstream:
         return {
             "name": self.name,
             "state": "running" if running else self.shared.state,
-            "problem": None if running else self.shared.problem,
+            "problem": (self.breaker.problem if self.settings.url else None) if running else self.shared.problem,
             "transport": offer.get("transport"),
             "protocol": offer.get("protocolVersion"),
             "info": offer.get("serverInfo"),

@@ -39,10 +39,12 @@ def _integer(text: str) -> int | Decimal:
     return int(text) if len(text) < _LONGEST_INT else Decimal(text)
 
 
-def _standard_decode(data: bytes) -> Any:
+def _standard_decode(data: bytes, lenient: bool = False) -> Any:
     # JavaScript servers cut strings inside an emoji. The half left over becomes U+FFFD.
     mended = _ESCAPE.sub(lambda found: rb"\ufffd" if found[1] else found[0], data).decode("utf-8-sig", "replace")
-    return json.loads(mended, parse_float=_exact, parse_int=_integer, parse_constant=_refuse)
+    return json.loads(
+        mended, parse_float=_exact, parse_int=_integer, parse_constant=(lambda _: None) if lenient else _refuse
+    )
 
 
 def _marked(number: Any) -> str:
@@ -69,13 +71,13 @@ except ImportError:
     _decode, _encode = _standard_decode, _standard_encode
 
 
-def decode(data: bytes) -> Any:
-    """Parse JSON, or raise `ValueError`."""
+def decode(data: bytes, lenient: bool = False) -> Any:
+    """Parse JSON, or raise `ValueError`. If lenient, the NaN and Infinity that Python writes are read as null."""
     try:
         try:
             return _decode(data)
         except ValueError:
-            return _standard_decode(data)
+            return _standard_decode(data, lenient)
     except RecursionError:
         raise ValueError("nested too deeply") from None
 

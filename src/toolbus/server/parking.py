@@ -35,6 +35,7 @@ class _Call(Channel):
             return await handle(request, ctx)
         finally:
             self.paused.set()
+            self.resumed.set()
 
     def notify(self, method: str, params: Json) -> None:
         if self.round and method in (PROGRESS, LOG):
@@ -44,6 +45,8 @@ class _Call(Channel):
         async with self._one_at_a_time:
             answers: dict[str, Json] = {}
             while True:
+                if self.task.done():  # Work that outlives the call, as one with an idempotency key does.
+                    raise McpError(LIMITED, "The client did not come back with an answer.")
                 answers |= {key: self.given.pop(key) for key in questions.keys() & self.given.keys()}
                 self.missing = {key: question for key, question in questions.items() if key not in answers}
                 if not self.missing:
