@@ -10,6 +10,7 @@ from policy.rig import FILE, VAULT, ask, call, operate, ran
 
 from toolbus.bus.finder import Finder
 from toolbus.connections.mounting import load
+from toolbus.mesh.federation import FOR, ForPeers
 from toolbus.protocol.endpoint import OWNER, Caller, Context, Request
 from toolbus.protocol.errors import McpError, UsageError
 from toolbus.protocol.listeners import URIS, Subscription
@@ -62,6 +63,14 @@ async def suggestion(pending, name):
     return "classified name" if name in caught.value.message.partition("Did you mean")[2] else ""
 
 
+def as_peer(method, **params):
+    def route(bus, who):
+        ctx = Context(who, client={FOR: {"name": "owner"}})
+        return ForPeers(bus, bus, trusts=bool).handle(Request(method, params), ctx)
+
+    return route
+
+
 def read(uri):
     return lambda bus, who: ask(bus, who, "resources/read", uri=uri)
 
@@ -93,6 +102,8 @@ ROUTES = {
     ("call", "idempotency key"): lambda bus, who: operate(
         bus, who, "call", id="vault:burn", meta={"toolbus/idempotencyKey": "the same for both"}
     ),
+    ("call", "a peer, for its owner"): as_peer("tools/call", name="vault__burn"),
+    ("find", "a peer's list"): as_peer("tools/list"),
     ("find", "list"): lambda bus, who: ask(bus, who, "tools/list"),
     ("find", "API list"): lambda bus, who: operate(bus, who, "tools", server="vault"),
     ("find", "search"): lambda bus, who: operate(bus, who, "search", query="burn a shelf"),
@@ -109,6 +120,7 @@ ROUTES = {
     ("resource", "escaped"): read("vault://files/%70lans"),
     ("resource", "upper case"): read("vault://files/PLANS"),
     ("resource", "dot segments"): read("vault://files/./plans"),
+    ("resource", "a peer's read"): as_peer("resources/read", uri=PLANS),
     ("resource", "subscription"): subscribe,
 }
 
