@@ -78,7 +78,7 @@ async def test_a_bad_tool_hides_no_neighbour(mode):
     mended = [
         tool("nulls", description=None, annotations={"title": None}),
         {"name": "bare"},
-        tool("odd", annotations=5),
+        tool("odd", annotations=5, **odd),
     ]
     unchecked = tool("int", inputSchema={"type": "object", "properties": {"n": {"type": "int"}}})
     broken = [
@@ -159,3 +159,16 @@ async def test_middleware_is_a_stage_of_the_road(tmp_path):
     )
     async with bus_of({"middleware": [f"{tmp_path}/shout.py:stage"]}, up=kit()) as bus:
         assert (await bus.call("up__echo", {"text": ""})).text == "UP:ECHO"
+
+
+async def test_a_link_from_one_of_two_like_servers_can_be_read():
+    async with bus_of(one=kit(), two=kit()) as bus:
+        await bus.resources()
+        link = (await bus.call("two:link")).content[0]["uri"]
+        assert (link, (await bus.read(link)).text) == ("two+notes://day/x", "notes of x")
+
+
+async def test_a_pattern_that_matches_no_tool_is_pointed_out():
+    async with bus_of(up=raw() | {"exclude": ["toool"]}) as bus:
+        assert "Did you mean 'tool'" in (await bus.operate("status"))["notes"][0]
+        assert not (await bus.operate("doctor"))[0]["ok"]

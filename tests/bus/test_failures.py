@@ -288,3 +288,24 @@ async def test_a_callback_that_raises_ends_its_call():
 
     async with bus_of(up=kit("legacy")) as bus:
         assert "failed to answer" in (await failure(bus.call("up:ask", elicit=elicit))).message
+
+
+async def test_a_secret_in_the_arguments_stays_out_of_errors(monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "third-secret")
+    words = ["postgres://u:first-secret@db/x", "--api-key=second-secret", "${MY_TOKEN}", "plain-word"]
+    async with bus_of(up={"command": "sh", "args": ["-c", 'echo "$@" >&2', "sh", *words]}) as bus:
+        said = (await failure(bus.call("up:any"))).message
+    assert "plain-word" in said and "secret" not in said
+
+
+async def test_a_start_that_hangs_is_waited_out_once():
+    mute = raw(initialize=None) | {"start_timeout": "500ms"}
+    async with bus_of({"fallbacks": {"up:tool": ["spare:pid"]}}, up=mute, spare=kit()) as bus:
+        assert not any(result.is_error for result in [await bus.call("up:tool"), await bus.call("up:tool")])
+        assert (await status_of(bus))["starts"] == 1
+
+
+async def test_a_null_key_is_no_key():
+    async with bus_of(up=kit()) as bus:
+        results = [await bus.operate("call", id="up:count", meta={"toolbus/idempotencyKey": None}) for _ in range(2)]
+    assert [result["content"][0]["text"] for result in results] == ["1", "2"]

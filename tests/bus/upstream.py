@@ -9,6 +9,7 @@ from pathlib import Path
 
 from toolbus import Context, McpError, Server, ToolError
 from toolbus.protocol.revisions import LEGACY, MODERN, REVISIONS
+from toolbus.server.kit import Link
 
 server = Server("upstream", instructions="Be kind.")
 notes = {"count": 0}
@@ -123,6 +124,11 @@ async def misbehave(text: str = "") -> str:
 server.tool(misbehave, name="write")
 server.tool(misbehave, name="read", read_only=True)
 server.tool(misbehave, name="put", idempotent=True)
+
+
+@server.tool
+async def link():
+    return Link("notes://day/x", "x")
 
 
 @server.tool

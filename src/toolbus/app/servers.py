@@ -1,6 +1,7 @@
 """Looking after the servers: the built-in ones, their state, their logs, and what is wrong with them."""
 
 import asyncio
+from fnmatch import fnmatchcase
 from typing import Any
 from urllib.parse import quote
 
@@ -44,12 +45,13 @@ class Servers(Part):
         """Each server's state, and whatever needs a person's attention."""
         if wait:
             await self.node.pool.settled()
-        config = self.node.config
+        config, known = self.node.config, (each for each in self.node.pool.servers.values() if each.offer)
+        strays = [f"{each.name}: {stray}" for each in known for stray in self._stray_patterns(each)]
         status: Json = {
             "version": TOOLBUS_VERSION,
             "file": config.path and str(config.path),
             "servers": [self._status(upstream) for upstream in self.node.pool.servers.values()],
-            "notes": [*config.notes, *filter(None, [self.broken_edit])],
+            "notes": [*config.notes, *strays, *filter(None, [self.broken_edit])],
         }
         for part in self.node.parts:
             report = await part.report()
@@ -81,7 +83,18 @@ class Servers(Part):
             return {"subject": upstream.name, "ok": False, "cause": error.message}
         status = self._status(upstream)
         well = f"{status['tools']} tools, over {status['transport']}, MCP {status['protocol']}"
-        return {"subject": upstream.name, "ok": not status["left_out"], "cause": "; ".join([well, *status["left_out"]])}
+        strays = self._stray_patterns(upstream)
+        return {"subject": upstream.name, "ok": not strays, "cause": "; ".join([well, *status["left_out"], *strays])}
+
+    def _stray_patterns(self, upstream: Member) -> list[str]:
+        """A misspelled `exclude` or hint does nothing, and says nothing."""
+        tools = [str(tool.get("name")) for tool in (upstream.offer or {}).get("tools", []) if isinstance(tool, dict)]
+        return [
+            f"{pattern!r} under `{key}` matches no tool.{did_you_mean(pattern, tools)}"
+            for key in ("include", "exclude", "hints")
+            for pattern in getattr(upstream.settings, key)
+            if pattern != "*" and not any(fnmatchcase(tool, pattern) for tool in tools)
+        ]
 
     async def examine(self) -> list[Json]:
         settings, catalog = self.node.config.settings, self.node.catalog

@@ -5,6 +5,7 @@ from pathlib import Path
 from toolbus.app.config import parse
 from toolbus.app.settings import Config, Settings
 from toolbus.connections.settings import ServerSettings
+from toolbus.protocol.errors import UsageError
 
 
 def builtin() -> Config:
@@ -17,4 +18,7 @@ def builtin() -> Config:
 
 def at_address(url: str, headers: dict[str, str]) -> Config:
     """One server under its own names. It is sent these headers, and nothing else of ours."""
-    return Config(Settings(servers={"server": ServerSettings(url=url, headers=headers, prefix=False)}))
+    try:
+        return Config(Settings(servers={"server": ServerSettings(url=url, headers=headers, prefix=False)}))
+    except ValueError as error:
+        raise UsageError(f"-c: {error}.") from None

@@ -61,14 +61,15 @@ class Once:
         self._running: dict[str, _Running] = {}
 
     def __call__(self, request: Request, ctx: Context, onward: Handler) -> Awaitable[Json]:
-        if KEY not in request.params.get("_meta", ()) or request.method != CALL or isinstance(request, StandIn):
+        meta = request.params.get("_meta")
+        if not meta or meta.get(KEY) in (None, "") or request.method != CALL or isinstance(request, StandIn):
             return onward(request, ctx)
         # Keys are each caller's own. The one that goes upstream says so too, lest a bus there mix them up.
-        key = _digest(ctx.caller.name, request.params["_meta"][KEY])
+        key = _digest(ctx.caller.name, meta[KEY])
         call = _digest(request.target.id, request.params.get("arguments") or {})
         if (running := self._running.get(key)) is None:
             running = self._running[key] = _Running(call)
-            request.params = request.params | {"_meta": request.params["_meta"] | {KEY: key}}
+            request.params = request.params | {"_meta": meta | {KEY: key}}
             own = replace(ctx, channel=running)
             running.task = asyncio.create_task(self._first_reply(key, call, request, own, onward))
             running.task.add_done_callback(lambda task: (self._running.pop(key), task.cancelled() or task.exception()))

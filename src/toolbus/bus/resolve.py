@@ -62,6 +62,8 @@ class Resolver:
             try:
                 await upstream.check(ctx)
             except Unavailable as error:
+                if self._pool.servers.get(server) is not upstream:  # An edit replaced it meanwhile.
+                    return await self.find(kind, name, ctx)
                 failure = error
         elif upstream:
             await self._pool.settled([server])

@@ -71,7 +71,7 @@ class Road:
                 stages.intend,
                 retry,
             ],
-            Router(self.pool),
+            Router(self.pool, self.catalog),
         )
         self._road = chain([stages.observe, stages.record], from_resolve)
         self.sees, self._show, self._page_size = stages.sees, stages.show, settings.page_size

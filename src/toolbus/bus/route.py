@@ -6,8 +6,11 @@ import random
 from collections.abc import Awaitable
 from dataclasses import replace
 from time import monotonic
+from typing import Any
 
 from toolbus.catalog.entry import Entry
+from toolbus.catalog.index import Catalog
+from toolbus.catalog.names import uri_prefix
 from toolbus.connections.pool import Pool
 from toolbus.protocol.endpoint import Channel, Context, Handler, Request
 from toolbus.protocol.errors import METHOD_NOT_FOUND, McpError, Unavailable
@@ -43,8 +46,8 @@ async def retry(request: Request, ctx: Context, onward: Handler) -> Json:
 class Router:
     """Hands a request to its server, under the name that the server knows."""
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, pool: Pool, catalog: Catalog) -> None:
+        self._pool, self._catalog = pool, catalog
 
     def __call__(self, request: Request, ctx: Context) -> Awaitable[Json]:
         entry: Entry = request.target
@@ -58,7 +61,22 @@ class Router:
             ctx = replace(ctx, channel=_Renaming(ctx.channel, entry))
             return upstream.handle(Request(method, {"notifications": {URIS: [entry.key]}}), ctx)
         result = upstream.handle(Request(method, {**params, field: entry.key}, request.id), ctx)
-        return _contents(result, entry) if method == READ else result
+        if method == READ:
+            return _contents(result, entry)
+        return _with_own_links(result, entry) if entry.server in self._catalog.contested else result
+
+
+async def _with_own_links(pending: Awaitable[Json], entry: Entry) -> Json:
+    """A link from a server whose URIs another claims too must say whose it is."""
+
+    def own(block: Any) -> Any:
+        is_link = isinstance(block, dict) and block.get("type") == "resource_link"
+        if not is_link or str(block.get("uri")).startswith(("http:", "https:")):
+            return block
+        return block | {"uri": f"{uri_prefix(entry.server)}{block.get('uri')}"}
+
+    result = await pending
+    return result | {"content": [*map(own, result["content"])]} if isinstance(result.get("content"), list) else result
 
 
 async def _completion(result: Awaitable[Json]) -> Json:

@@ -58,6 +58,7 @@ class Catalog:
         self.servers: dict[str, ServerSettings] = {}
         self.offers: dict[str, Json] = {}
         self.problems: dict[str, list[str]] = {}  # By server: what it lists that cannot be served.
+        self.contested: set[str] = set()  # Servers with a URI or template that another claims too.
         self.aliases: Mapping[str, str] = {}
         self._entries: dict[Kind, dict[str, list[Entry]]] = {kind: {} for kind in KINDS}
         self._shelves: dict[str, Shelf] = {}
@@ -80,6 +81,9 @@ class Catalog:
             if [(each.definition, each.settings) for each in old] != [(each.definition, each.settings) for each in new]:
                 by_server[server] = new
                 self._shelves.pop(kind.field, None)
+                if kind in (RESOURCE, TEMPLATE):
+                    addressed = (entry for each in (RESOURCE, TEMPLATE) for entry in self.shelf(each).entries)
+                    self.contested = {entry.server for entry in addressed if entry.wire != entry.key}
                 self._on_change(kind)
 
     def shelf(self, kind: Kind) -> Shelf:

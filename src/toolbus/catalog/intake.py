@@ -108,6 +108,8 @@ def _mended(kind: Kind, item: Any) -> Json:
         if mended[field] is None or (field == "outputSchema" and not _compiles(mended[field])):
             del mended[field]
     if kind is TOOL:
+        if mended.get("execution", {}).get("taskSupport") == "required":
+            raise ValueError(f"the tool {item['name']!r} runs only as a task, which toolbus does not relay")
         if (schema := _fitted("inputSchema", item.get("inputSchema") or {})) is None:
             raise ValueError(f"the tool {item['name']!r} has an inputSchema that is not an object's")
         mended["inputSchema"] = schema if "type" in schema else {"type": "object", **schema}

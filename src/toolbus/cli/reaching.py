@@ -1,5 +1,6 @@
 """The options that every command has, and reaching the operations that they point at."""
 
+import re
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -56,6 +57,8 @@ class Where:
             raise UsageError("--header goes with -c URL. For a server in a file, set its `headers`.")
         if (file := self.file) is None:
             return sources.builtin()
+        if not file.exists() and re.match(r"[\w.-]+:\d+(/|$)", self.config or ""):
+            raise UsageError(f"There is no such file. For a server's address, write -c http://{self.config}")
         loaded = config.load(file)
         if not self.config and (commands := config.commands_of(loaded)) and not config.is_trusted(loaded, home()):
             note("\n  ".join([f"{file} was found here, and may come from someone else. It would use:", *commands]))

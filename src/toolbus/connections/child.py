@@ -25,7 +25,7 @@ class ChildLink(Link, asyncio.SubprocessProtocol):
     def __init__(self, settings: ServerSettings, log: Path) -> None:
         super().__init__()
         self._settings, self._family = settings, Family()
-        self.stderr, self._pipe = Stderr(log, settings.env), Pipe(self._on_line)
+        self.stderr, self._pipe = Stderr(log, settings), Pipe(self._on_line)
         self._process: asyncio.SubprocessTransport | None = None
         self._going, self._exited, self._drained = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
@@ -39,6 +39,8 @@ class ChildLink(Link, asyncio.SubprocessProtocol):
                 os.path.join(cwd or "", command) if os.sep in command else command, path=env.get("PATH")
             )
         ):
+            if os.path.isfile(os.path.join(cwd or "", command)):
+                raise Unavailable(f"{command!r} is not a program. Use `chmod +x` and ./, or put it in `args`")
             fix = "Put its arguments in `args`" if " " in command else f"Install {_INSTALL.get(command, 'it')}"
             raise Unavailable(f"the program {command!r} was not found. {fix}, or give its full path in `command`")
         try:

@@ -18,6 +18,7 @@ from toolbus.telemetry.errors import reported
 
 log = logging.getLogger("toolbus.connections")
 _LONGEST_PAUSE, _WORTH_WAITING = 30.0, 1.0
+_FAILURES_FOR_A_HANG = 6
 _SETTLED_AFTER = 10.0  # Seconds of life after which a crash no longer lengthens the pause.
 
 
@@ -102,8 +103,10 @@ class Copy:
                     await _last_calls(connection)
         except Exception as error:
             if not started.done():
+                if timed_out := isinstance(error, TimeoutError):  # Nobody should sit through that again at once.
+                    self.failures = max(self.failures, _FAILURES_FOR_A_HANG)
                 self._failed(started, f"did not start: {self._explain(error)}")
-                started.set_exception(Unavailable(self.problem or ""))
+                started.set_exception(Unavailable(self.problem or "", {"retryAfter": None} if timed_out else None))
             else:
                 reported(error, f"The server {self._launch.name!r} did not stop cleanly")
 

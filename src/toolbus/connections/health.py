@@ -92,10 +92,11 @@ async def until_over_limit(pid: int, settings: ServerSettings) -> str:
             return f"was stopped for using over its `cpu` limit of {settings.cpu:g} cores for 5 s"
 
 
-async def until_stalled(pid: Callable[[], int | None], quiet: float = 3.0) -> None:
-    """Return once a starting server has done nothing for a while: it may yet come up, but nobody should wait."""
-    used, since = 0.0, monotonic()
-    while monotonic() - since < quiet:
+async def until_stalled(pid: Callable[[], int | None]) -> None:
+    """Return once a starting server has done nothing for 3 s: it may yet come up, but nobody should wait."""
+    used, quiet_looks = 0.0, 0
+    while quiet_looks < 12:  # Counted, not timed: if we are held up ourselves, that is not its fault.
         await asyncio.sleep(0.25)
+        quiet_looks += 1
         if (child := pid()) and abs((seconds := usage(child)[0]) - used) > 0.1:
-            used, since = seconds, monotonic()
+            used, quiet_looks = seconds, 0

@@ -1,11 +1,15 @@
 """How each upstream server is reached and looked after."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from toolbus.connections.login_settings import LoginSettings
 from toolbus.protocol.revisions import REVISIONS, Revision
 from toolbus.protocol.units import Duration, Size
+
+# One that still holds a variable belongs to a server with a `problem`.
+_ADDRESS = re.compile(r"https?://([^/@]*@)?(\[[0-9a-f:.]+\]|[^\s/:@\[\]]+)(:\d{1,5})?([/?#]|$)|.*\$\{", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,8 @@ class ServerSettings:
             raise ValueError(
                 f"a server needs exactly one of command, url, replicas, python and builtin; it has {found}"
             )
+        if not all(map(_ADDRESS.match, filter(None, [self.url, *self.replicas]))):
+            raise ValueError("an address must start with http:// or https://, and then name a host")
         if self.concurrency < 1 or self.queue < 0:
             raise ValueError("concurrency must be at least 1, and queue at least 0")
         if min(self.start_timeout, self.call_timeout, self.max_call_time, self.heartbeat) <= 0:

@@ -1,19 +1,31 @@
 """A child's stderr: a rotated log on disk, and its end in memory for error messages."""
 
+import os
 import re
-from collections.abc import Mapping
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
+
+from toolbus.connections.settings import ServerSettings
 
 MAX_LOG = 2**20  # One older file of this size is kept too.
 _TAIL_BYTES, _TAIL_LINES = 2000, 12
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH|DSN|_UR[LI]", re.IGNORECASE)
+_PASSWORD_IN_ADDRESS = re.compile(rb"(://[^/:@\s]{0,200}:)[^/@\s]{1,500}@")
+
+
+def _secrets(settings: ServerSettings) -> list[bytes]:
+    """The values whose variable or flag is named like a secret's, if the child is given them."""
+    words = [part for word in settings.args for part in (word.split("=", 1) if word.startswith("-") else [word])]
+    flags = [(flag, value) for flag, value in pairwise(words) if flag.startswith("-")]
+    given = "\0".join([*settings.args, *settings.env.values()])
+    named = [*settings.env.items(), *flags, *((name, value) for name, value in os.environ.items() if value in given)]
+    return [os.fsencode(value) for name, value in named if len(value) > 5 and _SECRET_NAME.search(name)]
 
 
 class Stderr:
-    def __init__(self, path: Path, env: Mapping[str, str]) -> None:
-        self._path, self._end = path, b""
-        self._secrets = [value.encode() for name, value in env.items() if len(value) > 5 and _SECRET_NAME.search(name)]
+    def __init__(self, path: Path, settings: ServerSettings) -> None:
+        self._path, self._end, self._secrets = path, b"", _secrets(settings)
 
     def write(self, data: bytes) -> None:
         data = self._masked(data)
@@ -28,7 +40,7 @@ class Stderr:
     def _masked(self, data: bytes) -> bytes:
         for secret in self._secrets:
             data = data.replace(secret, b"[hidden]")
-        return data
+        return _PASSWORD_IN_ADDRESS.sub(rb"\1[hidden]@", data)
 
     def tail(self) -> str:
         """A clause to end a message with."""

@@ -13,14 +13,22 @@ def error_result(text: str) -> Json:
     return {**text_result(text), "isError": True}
 
 
+def _objects(items: Any) -> list[Json]:
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+
+
 class Result(dict[str, Any]):
     """An MCP result as it was sent, with shortcuts to its usual parts."""
 
     @property
     def content(self) -> list[Json]:
         """The blocks of a tool's result, the contents of a resource, or the blocks of a prompt's messages."""
-        blocks = self.get("content") or self.get("contents") or [each["content"] for each in self.get("messages", ())]
-        return [block for block in blocks if isinstance(block, dict)]
+        blocks = (
+            self.get("content")
+            or self.get("contents")
+            or [turn.get("content") for turn in _objects(self.get("messages"))]
+        )
+        return [block for block in _objects(blocks) if isinstance(block.get("resource", block), dict)]
 
     @property
     def text(self) -> str:

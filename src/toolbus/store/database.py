@@ -35,7 +35,12 @@ class Store:
             self._migrate()
         except StoreError as error:
             self.close()
-            raise UsageError(f"{error.message} It is at {self.engine.url}.") from None
+            fix = (
+                "If it is damaged, restore it, or move it away to start afresh"
+                if isinstance(where, Path)
+                else "Check that it is up"
+            )
+            raise UsageError(f"{error.message} It is at {self.engine.url}. {fix}.") from None
 
     def transact(self, work: Callable[[sa.Connection], T], *, writes: bool = True) -> T:
         """Run work on this thread."""

@@ -126,9 +126,6 @@ def _build_server(entry: Entry, source: str, at: str, folder: Path) -> ServerSet
     known = [each.name for each in fields(cls)] if cls else []
     own = {key: entry.pop(key) for key in list(entry) if key in known or key not in SERVER_KEYS}
     server = build(ServerSettings, entry, source, at)
-    for address in filter(None, (server.url, *server.replicas)):
-        if not re.match(r"https?://[^\s/]|.*\$\{", address, re.IGNORECASE):
-            raise UsageError(f"{source}: {at}: an address must start with http:// or https:// and a host.")
     changes: Entry = {"roots": tuple(each if "://" in each else absolute(each, folder) for each in server.roots)}
     if server.cwd or server.command:
         changes["cwd"] = absolute(server.cwd or "", folder)
