@@ -7,9 +7,10 @@ from typing import Any, Literal, get_args
 
 from toolbus.protocol.results import Result
 from toolbus.protocol.wire import Json, encode
-from toolbus.server.kit.values import plain
+from toolbus.server.kit.values import package_of, plain
 
 _MAGIC = {b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif", b"ID3": "audio/mpeg", b"OggS": "audio/ogg"}
+_SDK_BLOCKS = ("TextContent", "ImageContent", "AudioContent", "ResourceLink", "EmbeddedResource")
 
 
 def present(**fields: Any) -> Json:
@@ -84,12 +85,32 @@ def mime_type_of(path: str | os.PathLike[str]) -> str | None:
 
 def is_content(hint: Any) -> bool:
     """Whether a return type stands for blocks or a whole result, and not for data."""
-    return (isinstance(hint, type) and issubclass(hint, Block | Result)) or any(map(is_content, get_args(hint)))
+    return (isinstance(hint, type) and (_is_block(hint) or _is_result(hint))) or any(map(is_content, get_args(hint)))
+
+
+def _from_sdk(kind: type, *names: str) -> bool:
+    """Code that moves here often returns the official SDK's models. As data, an error would pass for a success."""
+    return kind.__name__ in names and package_of(kind) in ("mcp", "mcp_types")
+
+
+def _is_block(kind: type) -> bool:
+    return issubclass(kind, Block) or _from_sdk(kind, *_SDK_BLOCKS)
+
+
+def _is_result(kind: type) -> bool:
+    return issubclass(kind, Result) or _from_sdk(kind, "CallToolResult")
+
+
+def as_sent(value: Any) -> Any:
+    """A part of a message, given as JSON or as one of the SDK's models."""
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json", by_alias=True, exclude_none=True, exclude={"result_type"})
+    return plain(value)
 
 
 def _block(value: Any) -> Json:
-    if isinstance(value, Block):
-        return value.json
+    if _is_block(type(value)):
+        return value.json if isinstance(value, Block) else dict(as_sent(value))
     value = plain(value)
     return {"type": "text", "text": value if type(value) is str else encode(value).decode()}
 
@@ -104,11 +125,11 @@ def tool_result(value: Any, structured: bool) -> Json:
     """`structured`: the tool has an output schema. Without one, only an object is also sent as data."""
     if type(value) is str and not structured:
         return {"content": [{"type": "text", "text": value}]}
-    if isinstance(value, Result):
-        return dict(plain(value))
-    if value is None or isinstance(value, Block):
-        return {"content": [] if value is None else [value.json]}
-    if isinstance(value, list | tuple) and any(isinstance(each, Block) for each in value):
+    if _is_result(type(value)):
+        return dict(as_sent(value))
+    if value is None or _is_block(type(value)):
+        return {"content": [] if value is None else [_block(value)]}
+    if isinstance(value, list | tuple) and any(map(_is_block, {*map(type, value)})):
         return {"content": [_block(each) for each in value]}
     data = plain(value)
     text = {"content": [{"type": "text", "text": data if type(data) is str else encode(data).decode()}]}

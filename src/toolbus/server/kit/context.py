@@ -47,6 +47,10 @@ class Question(Generic[T]):
         answer: T = (yield from self.ctx.ask(self).__await__())[0]
         return answer
 
+    def __bool__(self) -> bool:
+        """Otherwise a forgotten `await` would count as a yes."""
+        raise UsageError("This question has not been asked. Use `await`, or ctx.wait(...) in a sync function.")
+
 
 class _Sent:
     """A notice is queued at once. Awaiting it is allowed, and changes nothing."""

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 from toolbus.protocol.errors import UsageError
 from toolbus.protocol.wire import Json
 from toolbus.server.kit.content import present
-from toolbus.server.kit.hints import Field, Shapes
+from toolbus.server.kit.fields import Field
+from toolbus.server.kit.hints import Shapes
 
 
 def form_for(kind: Any) -> tuple[Json, Callable[[Json], Any]]:

@@ -23,11 +23,18 @@ class Refusal(Exception):
 
 
 class Function:
-    """`target` is the function, or `module:function` to import on the first call."""
+    """`target` is the function, or `module:function` to import on the first call. `described` is `Signature`'s."""
 
-    def __init__(self, target: Callable[..., Any] | str, name: str, timeout: float, concurrency: int | None) -> None:
+    def __init__(
+        self,
+        target: Callable[..., Any] | str,
+        name: str,
+        timeout: float,
+        concurrency: int | None,
+        described: bool = False,
+    ) -> None:
         self.name, self.timeout, self._concurrency = name, timeout, concurrency
-        self._target = target
+        self._target, self._described = target, described
         self._threads = Threads(name, concurrency or THREADS)
         self._turns: asyncio.Semaphore | None = None
         self._calls = 0
@@ -40,7 +47,7 @@ class Function:
         self._run: Callable[[Json], Awaitable[Any]] = self._in_thread
         if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
             self._run = self._in_turn if self._concurrency else lambda arguments: function(**arguments)
-        self.signature = Signature(function)
+        self.signature = Signature(function, self._described)
         return self.signature
 
     async def call(self, arguments: Json, ctx: Context, finish: Callable[[Any], Json]) -> Json:

@@ -10,31 +10,28 @@ from collections import abc, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from types import UnionType
-from typing import Annotated, Any, Literal, NamedTuple, NotRequired, Required, TypeVar, Union, get_args, get_origin
-from typing import get_type_hints as hints_of
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
 from toolbus.protocol.errors import UsageError
 from toolbus.protocol.schema import Schema
 from toolbus.protocol.wire import Json, decode, encode
-from toolbus.server.kit.values import SCALARS, UNCHANGED, Load, is_pydantic, plain, string_format
+from toolbus.server.kit.fields import OPTIONAL, REQUIRED, Field, aliased, fields_of
+from toolbus.server.kit.values import SCALARS, UNCHANGED, Load, is_pydantic, package_of, plain, string_format
 
-REQUIRED: Any = inspect.Parameter.empty
-OPTIONAL: Any = object()  # May be left out, and has no default to show.
 _JSON_TYPES = {str: "string", int: "integer", bool: "boolean", float: "number"}
+_MARKERS = ("Required", "NotRequired", "ReadOnly")  # By name: typing_extensions has its own.
+_ARRAYS: dict[Any, type] = {
+    **{kind: kind for kind in (list, tuple, set, frozenset, deque)},
+    **dict.fromkeys((abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable), list),
+    **dict.fromkeys((abc.Set, abc.MutableSet), set),
+}
 
 
 class Shape(NamedTuple):
     schema: Json
     load: Load | None = None  # None: the JSON is already the value.
-
-
-class Field(NamedTuple):
-    name: str
-    hint: Any
-    default: Any = REQUIRED
-    description: str | None = None
 
 
 class Shapes:
@@ -58,14 +55,14 @@ class Shapes:
             return Shape({})
         if origin is Annotated:
             return self._annotated(args[0], args[1:])
-        if origin in (Required, NotRequired) or hasattr(hint, "__supertype__"):
+        if getattr(origin, "_name", None) in _MARKERS or hasattr(hint, "__supertype__"):
             return self.of(args[0] if args else hint.__supertype__)
         if origin in (Union, UnionType):
             return self._union(args)
         if origin is Literal:
             return _choice(args)
         if hasattr(origin, "__value__"):  # A `type` statement.
-            return self._once(origin, lambda: self.of(origin.__value__))
+            return self._once(hint, lambda: self.of(aliased(hint)))
         if hint is None or isinstance(origin, type):
             return self._class(origin or type(None), args, hint)
         raise UsageError(f"{hint!r} has no JSON Schema")
@@ -73,6 +70,8 @@ class Shapes:
     def _class(self, kind: type, args: tuple[Any, ...], hint: Any) -> Shape:
         if kind in SCALARS:
             return Shape(*SCALARS[kind])
+        if package_of(kind) == "fastmcp":
+            raise UsageError(f"{kind.__name__} is FastMCP's, where toolbus has its own")
         if is_pydantic(kind):
             return self._pydantic(hint)
         if issubclass(kind, Enum):
@@ -80,18 +79,18 @@ class Shapes:
         if format := string_format(kind):
             return Shape({"type": "string", "format": format}, kind)
         if dataclasses.is_dataclass(kind) or hasattr(kind, "__required_keys__") or hasattr(kind, "_fields"):
-            return self._once(kind, lambda: self._instance(kind))
+            return self._once(hint, lambda: self._instance(kind, hint))
         if issubclass(kind, abc.Mapping):
             return self._mapping(*args if len(args) == 2 else (Any, Any))
         if kind is tuple and args and args[-1] is not ...:
             return self._tuple([self.of(each) for each in args])
-        if kind in (list, tuple, set, frozenset, deque, abc.Sequence, abc.Set, abc.Collection, abc.Iterable):
-            return _array(list if inspect.isabstract(kind) else kind, self.of(args[0] if args else Any))
+        if kind in _ARRAYS:
+            return _array(_ARRAYS[kind], self.of(args[0] if args else Any))
         raise UsageError(f"{kind.__name__} has no JSON Schema")
 
     def record(self, fields: Iterable[Field], others: bool = False) -> Shape:
         """An object with these fields, loaded as a dict."""
-        properties, required, loads = {}, [], {}
+        properties, required, loads = {}, [], []
         for name, hint, default, description in fields:
             try:
                 schema, load = self.of(_or_none(hint) if default is None else hint)
@@ -104,13 +103,13 @@ class Shapes:
                 with suppress(TypeError):
                     properties[name]["default"] = plain(default)
             if load:
-                loads[name] = load
+                loads.append((name, load, UNCHANGED.get(load)))
         schema = {"type": "object", "properties": properties} | ({"required": required} if required else {})
         schema |= {} if others or self._output else {"additionalProperties": False}
-        return Shape(schema, (lambda value: _load_fields(loads, value)) if loads else None)
+        return Shape(schema, partial(_load_fields, loads) if loads else None)
 
-    def _instance(self, kind: type) -> Shape:
-        schema, load = self.record(_fields_of(kind, self._output))
+    def _instance(self, kind: type, hint: Any) -> Shape:
+        schema, load = self.record(fields_of(hint, self._output))
         if kind.__doc__ and not kind.__doc__.startswith(f"{kind.__name__}("):  # Not the one that Python makes up.
             schema["description"] = inspect.cleandoc(kind.__doc__)
         return Shape(schema, lambda value: kind(**load(value) if load else value))
@@ -133,6 +132,8 @@ class Shapes:
     def _annotated(self, hint: Any, notes: tuple[Any, ...]) -> Shape:
         """A string is a description, and a dict is more of the schema."""
         theirs = [note for note in notes if is_pydantic(note)]
+        if self._output:  # pydantic will not be the one to write this value, so its schema may not fit.
+            notes, theirs = (*(getattr(note, "description", None) for note in theirs), *notes), []
         schema, load = self._pydantic(Annotated[hint, *theirs]) if theirs else self.of(hint)
         for note in notes:
             if isinstance(note, str | dict):
@@ -163,6 +164,8 @@ class Shapes:
     def _mapping(self, key_hint: Any, value_hint: Any) -> Shape:
         keys, values = self.of(key_hint), self.of(value_hint)
         schema = {"type": "object"} | ({"additionalProperties": values.schema} if values.schema else {})
+        if keys.schema.get("type") == "string" and len(keys.schema) > 1:
+            schema["propertyNames"] = keys.schema
         if not keys.load and not values.load:
             return Shape(schema)
         key, item = keys.load or _same, values.load or _same
@@ -232,34 +235,15 @@ def _array(kind: type, item: Shape) -> Shape:
     return Shape(schema, lambda value: kind(value if ready.issuperset(map(type, value)) else map(load, value)))
 
 
-def _fields_of(kind: Any, output: bool) -> list[Field]:
-    hints = hints_of(kind, localns={kind.__name__: kind}, include_extras=True)
-    if dataclasses.is_dataclass(kind):
-        return [
-            Field(field.name, hints[field.name], _default_of(field), field.metadata.get("description"))
-            for field in dataclasses.fields(kind)
-            if field.init or output
-        ]
-    if hasattr(kind, "_fields"):
-        return [Field(name, hints.get(name, Any), kind._field_defaults.get(name, REQUIRED)) for name in kind._fields]
-    # `__required_keys__` misses the markers in annotations that are strings.
-    needed = {name for name in kind.__required_keys__ if get_origin(hints[name]) is not NotRequired}
-    needed |= {name for name, hint in hints.items() if get_origin(hint) is Required}
-    return [Field(name, hint, REQUIRED if name in needed else OPTIONAL) for name, hint in hints.items()]
-
-
-def _default_of(field: dataclasses.Field[Any]) -> Any:
-    if field.default is not dataclasses.MISSING:
-        return field.default
-    return REQUIRED if field.default_factory is dataclasses.MISSING else OPTIONAL
-
-
-def _load_fields(loads: dict[str, Load], value: Json) -> Json:
-    loaded = dict(value)
-    for name, load in loads.items():
-        if name in loaded and type(loaded[name]) is not UNCHANGED.get(load):
+def _load_fields(loads: list[tuple[str, Load, type | None]], value: Json) -> Json:
+    """Each field comes with the type that needs no loading. An object is copied only if some field does."""
+    loaded = value
+    for name, load, ready in loads:
+        if type(value.get(name)) is not ready and name in value:
+            if loaded is value:
+                loaded = dict(value)
             try:
-                loaded[name] = load(loaded[name])
+                loaded[name] = load(value[name])
             except (ValueError, TypeError, ArithmeticError) as error:
                 raise ValueError(f"{name}: {str(error)[:300]}") from None
     return loaded

@@ -1,5 +1,6 @@
 """The four things that a server offers: how each is listed, and how it is used."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -20,13 +21,15 @@ from toolbus.protocol.revisions import PROMPT, RESOURCE, TEMPLATE, TOOL, Kind
 from toolbus.protocol.schema import Schema
 from toolbus.protocol.templates import UriTemplate
 from toolbus.protocol.units import seconds
-from toolbus.protocol.wire import Json
-from toolbus.server.kit.content import Embedded, contents, messages, present, tool_result
+from toolbus.protocol.wire import Json, encode
+from toolbus.server.kit.content import Embedded, as_sent, contents, messages, present, tool_result
 from toolbus.server.kit.context import Context
 from toolbus.server.kit.function import Function
 from toolbus.server.kit.hints import from_text
+from toolbus.server.kit.signature import unbound
 from toolbus.server.kit.values import plain
 from toolbus.telemetry.errors import reported
+from toolbus.telemetry.logs import log
 
 Target = Callable[..., Any] | str
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
@@ -71,7 +74,7 @@ class ResourceOptions(Options, total=False):
 
 
 def icons_of(icons: Sequence[str | Json] | None) -> list[Json] | None:
-    return [{"src": icon} if isinstance(icon, str) else icon for icon in icons or ()] or None
+    return [{"src": icon} if isinstance(icon, str) else as_sent(icon) for icon in icons or ()] or None
 
 
 def _words(words: Iterable[str] | None) -> list[str]:
@@ -88,7 +91,7 @@ class Item:
         known = self._options.__annotations__
         for option in options.keys() - known.keys():
             raise UsageError(f"A {self.kind.noun} has no option {option!r}.{did_you_mean(option, known)}")
-        own = target.rpartition(":")[2] if isinstance(target, str) else getattr(target, "__name__", None)
+        own = target.rpartition(":")[2] if isinstance(target, str) else getattr(unbound(target), "__name__", None)
         self.name: str = options.get("name") or own or ""
         if not self.name:
             raise UsageError(f"{target!r} has no name of its own. Give it one with name=.")
@@ -98,9 +101,12 @@ class Item:
         self._when = options.get("when")
         self.conditional = bool(self._when or self.needs)
         try:
-            self.function = Function(target, self.name, seconds(options["timeout"]), _concurrency(options))
+            if self._when is not None and (not callable(self._when) or inspect.iscoroutinefunction(self._when)):
+                raise ValueError("when= takes a plain function of the context, not an async one or a value")
+            limits = seconds(options["timeout"]), _concurrency(options)
+            self.function = Function(target, self.name, *limits, described="input_schema" in options)
             self._describe(options)
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             raise UsageError(f"The {self.kind.noun} {self.name!r} cannot be added: {error}.") from None
 
     def _describe(self, options: Json) -> None:
@@ -114,9 +120,9 @@ class Item:
             title=options.get("title"),
             description=options.get("description") or (signature and signature.description) or None,
             icons=icons_of(options.get("icons")),
-            annotations=options.get("annotations"),
+            annotations=as_sent(options.get("annotations")),
             mimeType=options.get("mime_type"),
-            _meta=options.get("meta", {}) | present(**ours) or None,
+            _meta=plain(options.get("meta") or {}) | present(**ours) or None,
         )
 
     @property
@@ -134,7 +140,9 @@ class Item:
         if ctx.raw.session and not all(map(ctx.supports, self.needs)):
             return False
         try:
-            return not self._when or bool(self._when(ctx))
+            if inspect.isawaitable(holds := not self._when or self._when(ctx)):  # Which is true, whatever it would say.
+                raise TypeError("A condition cannot be awaited.")
+            return bool(holds)
         except Exception as error:
             reported(error, f"The condition of {self.name} failed, so it is hidden")
             return False
@@ -149,6 +157,10 @@ class Item:
         self._require(ctx)
         known = self.input["properties"]
         arguments = {name: from_text(known.get(name, {}), text) for name, text in texts.items()}
+        # A form sends a field that was left blank as "", which is no number and no choice.
+        for name in [name for name, text in texts.items() if text == "" and name in known]:
+            if not Schema(known[name] | {"$defs": self.input.get("$defs", {})}).accepts(""):
+                del arguments[name]
         try:
             self._schema.check_arguments(self.name, arguments)
             return await self.function.call(arguments, ctx, finish)
@@ -158,7 +170,8 @@ class Item:
     def choices(self, argument: str) -> list[str]:
         """The values that an argument's type allows, if it is an enum or a literal."""
         schema = self.input.get("properties", {}).get(argument, {})
-        return [str(value) for arm in schema.get("anyOf", [schema]) for value in arm.get("enum", ())]
+        values = (value for arm in schema.get("anyOf", [schema]) for value in arm.get("enum", ()))
+        return [value if isinstance(value, str) else encode(value).decode() for value in values]
 
 
 def _concurrency(options: Json) -> int | None:
@@ -180,7 +193,7 @@ class Tool(Item):
         self._output = options.get("output_schema", signature and signature.output_schema())
         for given in filter(None, (options.get("input_schema"), options.get("output_schema"))):
             Schema(given)  # A schema written by hand may be wrong, and now is the time to hear of it.
-        hints = options.get("annotations", {}) | {
+        hints = self.listing.get("annotations", {}) | {
             hint: options[name] for name, hint in _HINTS.items() if name in options
         }
         self.listing |= present(inputSchema=self.input, outputSchema=self._output, annotations=hints or None)
@@ -206,7 +219,9 @@ class Tool(Item):
         ):
             return result
         problems = "; ".join(self._output_schema.problems(result.get("structuredContent")))
-        raise reported(TypeError(problems), f"{self.name} returned what its output schema does not allow")
+        log.debug("%s returned: %s", self.name, problems)  # Only at this level, since it quotes the values.
+        advice = TypeError("Set the log level to debug to see what does not fit.")
+        raise reported(advice, f"{self.name} returned what its output schema does not allow")
 
 
 class Prompt(Item):

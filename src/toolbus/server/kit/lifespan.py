@@ -1,11 +1,26 @@
 """A server's set-up, background jobs and tear-down: once, however many transports and clients share it."""
 
 import asyncio
+import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
+from typing import Any
 
 from toolbus.protocol.errors import UsageError
 from toolbus.telemetry.errors import reported
+
+
+async def set_up(stack: AsyncExitStack, lifespan: Callable[..., Any], server: object) -> Any:
+    """Enter a generator or a context manager, sync or async, and return what it yields."""
+    if inspect.iscoroutinefunction(lifespan):
+        raise UsageError("A lifespan needs a `yield` between its set-up and its tear-down.")
+    arguments = [server] if inspect.signature(lifespan).parameters else []
+    if inspect.isasyncgenfunction(lifespan):
+        lifespan = asynccontextmanager(lifespan)
+    elif inspect.isgeneratorfunction(lifespan):
+        lifespan = contextmanager(lifespan)
+    context = lifespan(*arguments)
+    return await stack.enter_async_context(context) if hasattr(context, "__aenter__") else stack.enter_context(context)
 
 
 class Jobs:

@@ -1,9 +1,11 @@
 """What a function says of itself in its parameters, type hints and docstring."""
 
 import inspect
+import re
+import sys
 from collections.abc import Callable
 from functools import partial
-from types import UnionType
+from types import SimpleNamespace, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 from toolbus.protocol.errors import UsageError
@@ -11,60 +13,97 @@ from toolbus.protocol.schema import invalid_arguments, unknown_arguments
 from toolbus.protocol.wire import Json
 from toolbus.server.kit.content import is_content
 from toolbus.server.kit.context import Context
-from toolbus.server.kit.hints import OPTIONAL, REQUIRED, Field, Shapes
-from toolbus.server.kit.values import is_pydantic
+from toolbus.server.kit.fields import OPTIONAL, REQUIRED, Field
+from toolbus.server.kit.hints import Shapes
+from toolbus.server.kit.values import is_pydantic, package_of
+
+_UNREADABLE = UsageError, NameError, TypeError
+_INJECTORS = "fastmcp", "uncalled_for", "fastapi"  # The homes of `Depends` and its like.
+
+
+def unbound(function: Any) -> Any:
+    return function.func if isinstance(function, partial) else function
 
 
 class Signature:
-    """Raises `UsageError` for a function that cannot be described."""
+    """Raises `UsageError` for a function that cannot be described. One with a schema of its own is `described`."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        inner = function.func if isinstance(function, partial) else function
+    def __init__(self, function: Callable[..., Any], described: bool = False) -> None:
+        inner = unbound(function)
         self.name: str = getattr(inner, "__name__", type(inner).__name__)
         self.description, notes = _read_docstring(inspect.getdoc(inner) or "")
         self.context: str | None = None  # The parameter that takes the `Context`.
         self._defaults: dict[str, Callable[[], Any]] = {}
-        self._takes_others = False
-        self._fixed: Json = getattr(function, "keywords", {})  # Bound by `partial`: not the caller's to see or change.
+        self._takes_others, self._described = False, described
+        self._fixed: Json = function.keywords if isinstance(function, partial) else {}
+        self._names = _names_seen_by(inspect.unwrap(inner))
+        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+            raise UsageError(f"{self.name}() yields, but a call has one result. Return a list.")
         try:
-            hints = get_type_hints(inner if inspect.isroutine(inner) else type(inner).__call__, include_extras=True)
-            self._returns = hints.get("return", Any)
-            shapes, fields = Shapes(), self._fields(function, hints, notes)
+            signature = inspect.signature(function)
+            self._returns = signature.return_annotation
+            shapes, fields = Shapes(), self._fields(signature, notes)
             schema, self._load = shapes.record(fields, others=self._takes_others)
-        except (UsageError, NameError) as error:
+        except _UNREADABLE as error:
             advice = "Use JSON's types, dataclasses or pydantic models, defined above the function at the top level."
+            if "unhashable" in str(error):
+                advice = "Put `| None` inside the brackets of Annotated."
             raise UsageError(f"Cannot describe {self.name}(): {error}. {advice}") from None
+        if "self" in schema["properties"] and "." in getattr(inner, "__qualname__", "").rpartition("<locals>.")[2]:
+            raise UsageError(f"{self.name}() is a method. Add it from an instance: server.tool(instance.{self.name}).")
         self.schema = shapes.whole(schema)
 
-    def _fields(self, function: Callable[..., Any], hints: Json, notes: dict[str, str | None]) -> list[Field]:
+    def _hint(self, annotation: Any) -> Any:
+        """One at a time, so that a hint which is not needed may name what only a type checker imports."""
+        holder = SimpleNamespace(__annotations__={"hint": Any if annotation is REQUIRED else annotation})
+        return get_type_hints(holder, self._names, {}, include_extras=True)["hint"]
+
+    def _fields(self, signature: inspect.Signature, notes: dict[str, str | None]) -> list[Field]:
         fields = []
-        for name, parameter in inspect.signature(function).parameters.items():
-            hint, default = hints.get(name, Any), parameter.default
+        for name, parameter in signature.parameters.items():
             if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
                 raise UsageError(f"{name} cannot be passed by name")
             if parameter.kind is parameter.VAR_KEYWORD:
                 self._takes_others = True
-            elif Context in _arms(hint) or (name == "ctx" and name not in hints):
-                self.context = name
-            elif name in self._fixed:
-                continue
-            elif is_pydantic(default) and hasattr(default, "is_required"):  # `days: int = Field(1, ge=1)`
-                if not default.is_required():
-                    self._defaults[name] = partial(default.get_default, call_default_factory=True)
-                fields.append(Field(name, Annotated[hint, default], REQUIRED if default.is_required() else OPTIONAL))
-            else:
-                fields.append(Field(name, hint, default, notes.get(name)))
+            elif name not in self._fixed:  # What `partial` binds is not the caller's to see or change.
+                fields += self._field(parameter, notes.get(name))
         return fields
+
+    def _field(self, parameter: inspect.Parameter, note: str | None) -> list[Field]:
+        name, default = parameter.name, parameter.default
+        try:
+            hint = self._hint(parameter.annotation)
+            if Context in _arms(hint) or (name == "ctx" and parameter.annotation is REQUIRED):
+                self.context = name
+                return []
+            if self._described:
+                Shapes().of(hint)
+        except _UNREADABLE:
+            if not self._described or name == "ctx":
+                raise
+            hint = Any
+        if any(package_of(type(each)) in _INJECTORS for each in (default, *getattr(hint, "__metadata__", ()))):
+            raise UsageError(f"{name}: nothing is injected, so callers could set it. Bind it with functools.partial")
+        if _is_field(default):  # `days: int = Field(1, ge=1)`
+            hint, default = Annotated[hint, default], REQUIRED
+        for field in filter(_is_field, getattr(hint, "__metadata__", ())):
+            if field.alias:
+                raise UsageError(f"{name}: an alias works only on a model's field")
+            if default is REQUIRED and not field.is_required():
+                self._defaults[name] = partial(field.get_default, call_default_factory=True)
+                default = None if field.default is None else OPTIONAL
+        return [Field(name, hint, default, note)]
 
     def output_schema(self) -> Json | None:
         """None unless the function always returns data, of a type that can be described."""
-        if self._returns is str or any(arm in (Any, type(None)) for arm in _arms(self._returns)):
-            return None
         try:
+            if (hint := self._hint(self._returns)) is str or is_content(hint):
+                return None
             shapes = Shapes(output=True)
-            return None if is_content(self._returns) else shapes.whole(shapes.of(self._returns).schema)
-        except (UsageError, NameError):
+            schema = shapes.whole(shapes.of(hint).schema)
+        except _UNREADABLE:
             return None
+        return None if _allows_null(schema) else schema
 
     def bind(self, name: str, arguments: Json, ctx: Context) -> Json:
         """The function's keyword arguments, from JSON that has passed the schema."""
@@ -79,7 +118,28 @@ class Signature:
         return bound | {self.context: ctx} if self.context else bound
 
 
+def _names_seen_by(function: Any) -> Json:
+    """What an annotation that is a string may refer to."""
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    names: Json = getattr(function, "__globals__", None) or getattr(module, "__dict__", {})
+    generic = {each.__name__: each for each in getattr(function, "__type_params__", ())}
+    return names | generic if generic else names
+
+
+def _is_field(thing: Any) -> bool:
+    return is_pydantic(thing) and hasattr(thing, "is_required")
+
+
+def _allows_null(schema: Json) -> bool:
+    if "anyOf" in schema:
+        return any(map(_allows_null, schema["anyOf"]))
+    if "enum" in schema:
+        return None in schema["enum"]
+    return schema.get("type", "null") == "null" and not schema.keys() & {"$ref", "oneOf"}
+
+
 def _arms(hint: Any) -> tuple[Any, ...]:
+    hint = hint.__origin__ if get_origin(hint) is Annotated else hint
     return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
 
 
@@ -92,4 +152,5 @@ def _read_docstring(text: str) -> tuple[str, dict[str, str | None]]:
     parsed = parse(text)
     notes = {each.arg_name: each.description for each in parsed.params}
     parsed.meta = [each for each in parsed.meta if each not in parsed.params]
-    return compose(parsed).strip() if notes else text, notes
+    rest = re.sub(r"(?m)^( +): ", r"\1", compose(parsed))  # `compose` leaves a colon where no type was named.
+    return rest.strip() if notes else text, notes

@@ -25,7 +25,10 @@ _FORMATS = {"UUID": "uuid", "IPv4Address": "ipv4", "IPv6Address": "ipv6"}
 def _integer(number: Any) -> int:
     if type(number) is Decimal and number.adjusted() > _MOST_DIGITS:
         raise ValueError(f"an integer may have at most {_MOST_DIGITS} digits")
-    return int(Decimal(repr(number)) if type(number) is float else number)
+    exact = Decimal(repr(number)) if type(number) is float else number
+    if type(exact) not in (int, Decimal) or exact != int(exact):  # No schema has seen a key, for one.
+        raise ValueError(f"{number!r:.60} is not an integer")
+    return int(exact)
 
 
 def _float(number: Any) -> float:
@@ -58,11 +61,14 @@ def string_format(kind: type) -> str | None:
     return "path" if issubclass(kind, PurePath) else _FORMATS.get(kind.__name__)
 
 
+def package_of(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
+
+
 def is_pydantic(thing: Any) -> bool:
     """Whether it is a class or an annotation that only pydantic can read."""
-    home = type(thing).__module__.partition(".")[0]
     marked = hasattr(thing, "__get_pydantic_core_schema__") or hasattr(thing, "__pydantic_fields__")
-    return marked or home in ("pydantic", "annotated_types")
+    return marked or package_of(type(thing)) in ("pydantic", "annotated_types")
 
 
 def plain(value: Any) -> Any:
@@ -101,6 +107,8 @@ def _dataclass_fields(kind: Any) -> list[str] | None:
 def _simpler(value: Any) -> Any:
     if isinstance(value, Enum):
         return value.value
+    if package_of(type(value)) == "fastmcp":  # As data, its error result would pass for a success.
+        raise TypeError(f"FastMCP's {type(value).__name__} cannot be sent. Use its like from toolbus.server.kit.")
     if is_pydantic(type(value)) and "pydantic_core" in sys.modules:
         return sys.modules["pydantic_core"].to_jsonable_python(value, by_alias=True, fallback=str)
     if isinstance(value, bytes | bytearray):
