@@ -167,6 +167,17 @@ async def test_a_failure_with_status_0_is_a_failure(client, phone, tool, argumen
     assert words in await error_of(client.call(tool, arguments))
 
 
+async def test_a_refusal_is_not_taken_for_a_missing_app(client, phone):
+    phone.says("bm", "error: permission denied")
+    assert "Refused (permission)" in (await client.call("get_app", bundle="com.example.notes")).text
+
+
+async def test_a_log_tag_may_hold_colons(client, phone):
+    phone.says("hilog", "04-19 17:02:14.735  5394  5394 I C01400/OHOS::RS: drawn: 2")
+    (entry,) = (await client.call("get_logs")).data["entries"]
+    assert (entry["tag"], entry["text"]) == ("OHOS::RS", "drawn: 2")
+
+
 async def test_a_command_that_is_gone_or_a_layout_that_is_cut_short(client, phone):
     (phone.folder / "bin/bm").unlink()
     assert "no `bm` command" in await error_of(client.call("list_apps"))

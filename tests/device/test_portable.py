@@ -43,3 +43,10 @@ async def test_it_serves_knowledge(portable, tmp_path, home):
     async with on_stdio(portable, "--knowledge", tmp_path, TOOLBUS_HOME=str(home)) as client:
         found = await client.call_tool("search", {"query": "杭州"})
     assert "trip.md" in str(found.content)
+
+
+def test_a_home_that_cannot_be_written_is_one_plain_line(portable, tmp_path):
+    (home := tmp_path / "a-file").touch()
+    command, env = [*portable, "--knowledge", "~"], {"TOOLBUS_HOME": str(home), "HOME": str(tmp_path)}
+    said = subprocess.run(command, env=env, input="", capture_output=True, text=True).stderr
+    assert "cannot keep its index" in said and "Traceback" not in said

@@ -67,6 +67,7 @@ async def test_an_action_becomes_its_command(client, phone, tool, arguments, sen
         ("tap", {"element": {"text": "Row 2"}}, "out of sight"),
         ("tap", {"element": {"text": "Delete"}}, "disabled"),
         ("tap", {"element": {"text": "Delet"}}, "Did you mean 'Delete'?"),
+        ("type_text", {"text": "a", "element": {"text": "保存"}}, "not a text field"),
         ("swipe", {"start": [5, 5], "end": [5, 3000]}, "off the screen"),
         ("swipe", {"direction": "up", "end": [5, 5]}, "either"),
         ("press_keys", {"keys": ["bak"]}, "not a key"),
@@ -88,6 +89,28 @@ async def test_a_dark_screen_is_neither_driven_nor_believed(client, phone):
     assert not (await client.call("press_keys", keys=["power"])).is_error
     await client.call("wake_screen")
     assert not (await client.call("tap", at=[5, 5])).is_error
+
+
+async def test_the_label_of_a_disabled_button_is_disabled(client, phone):
+    phone.set(layout=screen(node((0, 0, 99, 99), node((9, 9, 90, 90), text="Pay"), type="Button", enabled="false")))
+    assert "disabled" in (await client.call("tap", element={"text": "Pay"})).text
+    assert (await client.call("assert_element", element={"text": "Pay"}, enabled=True, timeout=0)).is_error
+    assert not phone.calls("uitest", "uiInput")
+
+
+async def test_a_field_is_typed_into_by_a_label_within_it_or_by_its_focus(client, phone):
+    search = node((0, 0, 99, 99), node((9, 9, 90, 90), text="Find"), type="Search")
+    phone.set(layout=screen(search, node((0, 100, 99, 199), type="Canvas", focused="true")))
+    for element in ({"text": "Find"}, {"type": "Canvas"}):
+        assert not (await client.call("type_text", text="a", element=element)).is_error
+
+
+@pytest.mark.parametrize("layout", ["{}", screen()])
+async def test_an_empty_layout_does_not_show_that_an_element_is_gone(client, phone, layout):
+    phone.set(layout=layout)
+    result = await client.call("assert_element", element={"text": "Error"}, count=0, timeout=0)
+    assert result.is_error and "empty layout" in result.text
+    assert "empty layout" in (await client.call("get_layout")).text
 
 
 async def test_the_edges_turn_with_the_screen(client, phone):

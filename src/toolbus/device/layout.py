@@ -95,12 +95,12 @@ class Layout:
         self.elements: list[Element] = []
         self._lines: list[tuple[int, Element]] = []
         try:
-            self._add(tree, _EVERYWHERE, 0)
+            self._add(tree, _EVERYWHERE, 0, False)
         except (AttributeError, TypeError):
             raise DeviceError("The device's layout is not a tree of attributes and children.") from None
 
-    def _add(self, node: Json, view: Box, depth: int) -> None:
-        element = _element(node, view)
+    def _add(self, node: Json, view: Box, depth: int, disabled: bool) -> None:
+        element = _element(node, view, disabled)
         self.elements.append(element)
         if matters := element.matters:
             self._lines.append((depth, element))
@@ -108,10 +108,15 @@ class Layout:
         if "scrollable" in element.flags or (view is _EVERYWHERE and "hidden" not in element.flags):
             view = element.box
         for child in node.get("children") or ():
-            self._add(child, view, depth + matters)
+            self._add(child, view, depth + matters, "disabled" in element.flags)
 
     def __str__(self) -> str:
         return "\n".join(f"{' ' * depth}{element}" for depth, element in self._lines)
+
+    @property
+    def empty(self) -> bool:
+        """Nothing but a bare root, which shows neither that an element is there nor that it is gone."""
+        return len(self.elements) == 1 and not self._lines
 
     @property
     def app(self) -> str | None:
@@ -134,6 +139,17 @@ class Layout:
         if "disabled" in found[0].flags:
             raise DeviceError(f"The element is disabled: {found[0]}")
         return found[0]
+
+    def field(self, selector: Selector) -> Element:
+        """Typing starts with a tap, which would press a button. What has the focus may be a field of a new kind."""
+        found = self.one(selector)
+        x, y = found.center
+        boxes = (each.box for each in self.elements if "editable" in each.flags)
+        if "focused" in found.flags or any(
+            left <= x < right and top <= y < bottom for left, top, right, bottom in boxes
+        ):
+            return found
+        raise DeviceError(f"The element is not a text field: {found}\n", "If it opens one, tap it first.")
 
     def focused_field(self) -> Element:
         if field := next((each for each in self.elements if {"editable", "focused"} <= {*each.flags}), None):
@@ -159,7 +175,8 @@ def listed(elements: list[Element]) -> str:
     return "\n".join(map(str, elements[:_SHOWN]))
 
 
-def _element(node: Json, view: Box) -> Element:
+def _element(node: Json, view: Box, disabled: bool) -> Element:
+    """`view` is what shows of its parent. The label of a `disabled` parent takes no taps either."""
     given = node.get("attributes") or {}
 
     def read(name: str) -> str:
@@ -170,7 +187,7 @@ def _element(node: Json, view: Box) -> Element:
     kind, id = read("type"), read("id") or read("key")
     states = {name: read(name) == "true" for name in _FLAGS} | {
         "editable": kind in _FIELDS,
-        "disabled": read("enabled") == "false",
+        "disabled": disabled or read("enabled") == "false",
         "hidden": read("visible") == "false" or box[0] >= box[2] or box[1] >= box[3],
     }
     # A reference names what is there, not a place in a list, so it cannot come to mean another element.

@@ -81,9 +81,8 @@ class DeviceServer(Server):
             return await self._fleet.run(device, offer.needs, lambda tools: offer.method(tools, **arguments))
 
         _, *parameters = inspect.signature(offer.method).parameters.values()
-        device = inspect.Parameter("device", inspect.Parameter.KEYWORD_ONLY, default=None)
+        device = inspect.Parameter("device", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_Target)
         run.__signature__ = inspect.Signature([*parameters, device])  # type: ignore[attr-defined]
-        run.__annotations__ = offer.method.__annotations__ | {"device": _Target, "return": Any}
         run.__doc__ = offer.method.__doc__
         return run
 

@@ -15,6 +15,7 @@ from toolbus.protocol.wire import Json
 
 MAX_WAIT = 300
 _LOOK_AGAIN = 0.2
+_EMPTY = "The device gave an empty layout. The screen may be changing, or locked."
 _DIRECTIONS = {"up": (0, -1), "down": (0, 1), "left": (-1, 0), "right": (1, 0)}
 
 
@@ -95,7 +96,7 @@ class DeviceTools:
 
     async def _until(self, problem: Callable[[Layout], str | None], timeout: float, failure: str) -> Layout:
         deadline = monotonic() + timeout
-        while found := problem(layout := await self._look()):
+        while found := _EMPTY if (layout := await self._look()).empty else problem(layout):
             if monotonic() >= deadline:
                 raise DeviceError(f"{failure}: {found}")
             await asyncio.sleep(_LOOK_AGAIN)
@@ -140,7 +141,7 @@ class DeviceTools:
     @tool("screen", "layout")
     async def get_layout(self) -> str:
         """What is on the screen, an element a line: its ref, type, text, centre and states."""
-        return str(await self._look())
+        return str(await self._look()) or _EMPTY
 
     @tool("screen", "screenshot")
     async def screenshot(self) -> Result:
@@ -167,7 +168,9 @@ class DeviceTools:
     async def assert_element(
         self,
         element: Selector,
-        count: Annotated[int | None, "How many must match; 0 for none. By default, at least one."] = None,
+        count: Annotated[
+            int | None, "How many must match; 0 for none. By default, at least one.", {"minimum": 0}
+        ] = None,
         checked: bool | None = None,
         enabled: bool | None = None,
         timeout: Seconds = 3,
@@ -224,7 +227,7 @@ class DeviceTools:
         """Type into an element, or into the focused field. Chinese or long text is pasted, replacing the clipboard."""
         async with self._lit_screen() as screen:
             layout = await self._layout()
-            field = layout.one(element) if element else layout.focused_field()
+            field = layout.field(element) if element else layout.focused_field()
             x, y = _within(screen, *field.center)
             await self.call("type_text", text=text, x=x, y=y)
         return {"typed_into": field.ref}

@@ -102,10 +102,13 @@ class HdcBridge(PlatformBridge):
         return {"apps": replies.bundles(await self._expect(device, "ID:", "bm", "dump", "-a"))}
 
     async def app(self, device: str, bundle: str) -> Json:
+        (output,) = await self._run(device, ("bm", "dump", "-n", bundle))
+        if output.text.lstrip().startswith("error: failed to get information"):
+            raise DeviceError(f"The device has no app {bundle!r}.", "list_apps shows what there is.")
         try:
-            return replies.app(await self._expect(device, "", "bm", "dump", "-n", bundle))
+            return replies.app(output.checked("{"))
         except ValueError:
-            raise DeviceError(f"The device has no app {bundle!r}.", "list_apps shows what there is.") from None
+            raise DeviceError(f"What bm says of {bundle} is not JSON.") from None
 
     async def logs(self, device: str, lines: int, level: str, tag: str | None, contains: str | None) -> Json:
         letters = list(replies.LOG_LEVELS)[list(replies.LOG_LEVELS.values()).index(level) :]

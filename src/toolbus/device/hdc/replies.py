@@ -17,7 +17,7 @@ PARAMETERS = {
 LOG_LEVELS = {"D": "debug", "I": "info", "W": "warning", "E": "error", "F": "fatal"}
 _CHARGING = {0: "discharging", 1: "charging", 2: "not charging", 3: "full"}
 _PLUGS = {1: "ac", 2: "usb", 3: "wireless"}
-_LOG_LINE = re.compile(r"(\d\d-\d\d [\d:.]+) +(\d{1,9}) +(\d+) ([DIWEF]) \w+/(.*?): ?(.*)")
+_LOG_LINE = re.compile(r"(\d\d-\d\d [\d:.]+) +(\d{1,9}) +(\d+) ([DIWEF]) \w+/(.*?):(?: |$)(.*)")  # A tag may hold "::".
 
 
 def targets(text: str) -> dict[str, str]:
