@@ -25,7 +25,6 @@ def knowledge(paths):
     from toolbus.knowledge.settings import KnowledgeSettings
 
     state = Path(os.environ.get("TOOLBUS_HOME") or Path.home() / ".toolbus")
-    state.mkdir(mode=0o700, parents=True, exist_ok=True)
     return create(KnowledgeSettings(tuple(paths)), state)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+import threading
 
 import pytest
 from hypothesis import given
@@ -197,6 +198,25 @@ async def test_two_servers_share_an_index(notes):
         write(notes / f"{number}.txt", f"word{number}x")
     async with opened(notes) as one, opened(notes) as other:
         assert await asyncio.gather(sources(one, "tram"), sources(other, "tram")) == [["notes/trips.md"]] * 2
+
+
+async def test_a_place_that_is_not_there_is_no_empty_result(notes):
+    async with opened(notes) as client:
+        for tool, more in (("search", {"query": "budget"}), ("list_sources", {})):
+            result = await client.call(tool, more, within="notes/wrok")
+            assert result.is_error and "Did you mean 'notes/work'" in result.text
+        assert (await client.call("list_sources", within="notes/trips.md")).data["files"] == ["notes/trips.md"]
+        assert "no passage 9" in (await client.call("read", source="notes/trips.md", passage=9)).data["note"]
+
+
+async def test_a_slow_first_listing_is_reported(notes, monkeypatch):
+    monkeypatch.setitem(knowledge._PATIENCE, "tools/call", 0.01)
+    go_on, scan = threading.Event(), Folders.scan
+    monkeypatch.setattr(Folders, "scan", lambda folders: go_on.wait() and scan(folders))
+    async with opened(notes) as client:
+        result = await client.call("search", query="budget", within="notes/work")
+        go_on.set()
+    assert "may be incomplete" in result.data["note"]
 
 
 async def test_a_long_first_indexing_is_reported_and_can_be_stopped(notes, monkeypatch):

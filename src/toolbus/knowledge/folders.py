@@ -33,7 +33,7 @@ class Folders:
         self._settings = settings
         self._excluded = re.compile("|".join(fnmatch.translate(each.strip("/")) for each in ("", *settings.exclude)))
         self.roots: dict[str, str] = {}
-        for path in dict.fromkeys(map(os.path.realpath, settings.paths)):
+        for path in dict.fromkeys(os.path.realpath(os.path.expanduser(each)) for each in settings.paths):
             if not os.path.isdir(path):
                 raise UsageError(f"The knowledge server cannot index {path}: it is not a folder. Check the path.")
             name = plain = _printable(Path(path).name) or "root"

@@ -99,7 +99,7 @@ class Index:
 
     def search(self, query: str, limit: int, within: str) -> list[Found]:
         for match in _matches(query):
-            if rows := self._rows(_SEARCH, {"match": match, "limit": limit, "within": within.strip("/")}):
+            if rows := self._rows(_SEARCH, {"match": match, "limit": limit, "within": within}):
                 return _found(rows)
         return []
 

@@ -34,6 +34,8 @@ class Library:
         self.folders = Folders(settings)
         self.files: dict[str, File] = {}
         self.problems: dict[str, str] = {}
+        self.scanned = False
+        """Until then, `files` is empty whatever the folders hold."""
         self.waiting = 0
         """Files that are yet to be indexed."""
 
@@ -85,7 +87,7 @@ class Library:
         self._good_until = began + allowance
 
     def _apply(self, sources: list[str]) -> None:
-        self.waiting = len(sources)
+        self.waiting, self.scanned = len(sources), True
         while self.waiting:
             with self.index.transaction():
                 deadline = time.monotonic() + BATCH

@@ -3,7 +3,7 @@
 import asyncio
 import heapq
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from urllib.parse import quote
 
@@ -78,7 +78,7 @@ class _Knowledge:
         """
         if not 0 < len(query.strip()) <= MAX_QUERY:
             raise ToolError(f"A query has 1 to {MAX_QUERY} characters.")
-        return self._answer(self._library.index.search(query, _bounded(limit), within))
+        return self._answer(self._library.index.search(query, _bounded(limit), self._place(within)))
 
     def read(self, source: str, passage: int = 1, limit: int = 10) -> Passages:
         """Read a note, document, calendar or mail from the knowledge base, from one of its passages on.
@@ -89,8 +89,12 @@ class _Knowledge:
             limit: How many passages to return.
         """
         if not self._has(source):
-            raise ToolError(f"There is no {source[:200]!r}.{did_you_mean(source, self._library.files)}")
+            raise ToolError(
+                f"There is no {source[:200]!r}.{did_you_mean(source, self._library.files)} {self._note()}".strip()
+            )
         found = self._library.index.passages(source, passage, _bounded(limit) + 1)
+        if not found:
+            return self._answer([], f"It has no passage {passage}.")
         return self._answer(found[:limit], f"It goes on at passage {found[-1][1]}." if found[limit:] else "")
 
     def list_sources(self, within: str = "") -> Sources:
@@ -99,12 +103,22 @@ class _Knowledge:
         Args:
             within: Only this folder, written as in a result's `source`.
         """
-        library, prefix = self._library, f"{within.strip('/')}/".lstrip("/")
-        library.check()
-        files = [source for source in library.files if source.startswith(prefix) and source not in library.problems]
-        left_out = islice((each for each in library.problems.items() if each[0].startswith(prefix)), MAX_LISTED)
+        library, place = self._library, self._place(within)
+        files = [source for source in library.files if _is_in(source, place) and source not in library.problems]
+        left_out = islice((each for each in library.problems.items() if _is_in(each[0], place)), MAX_LISTED)
         more = f"Only the first {MAX_LISTED} are listed; narrow it with `within`." if len(files) > MAX_LISTED else ""
         return Sources(heapq.nsmallest(MAX_LISTED, files), len(files), dict(left_out), self._note(more))
+
+    def _place(self, within: str) -> str:
+        """A misspelt folder must not pass for one in which nothing matches."""
+        library, place = self._library, within.strip("/")
+        library.check()
+        sources = chain(library.folders.roots, library.files, library.problems)
+        if not library.scanned or any(_is_in(source, place) for source in sources):
+            return place
+        folders = {*library.folders.roots, *(source.rpartition("/")[0] for source in library.files)}
+        advice = did_you_mean(place, folders) or f" A source starts with {' or '.join(library.folders.roots)}."
+        raise ToolError(f"Nothing is indexed in {place[:200]!r}.{advice}")
 
     def _answer(self, found: list[Found], remark: str = "") -> Passages:
         self._library.check()
@@ -118,6 +132,8 @@ class _Knowledge:
     def _note(self, *remarks: str) -> str:
         waiting = self._library.waiting
         progress = f"Still indexing, with {waiting:,} files to go: this may be incomplete." if waiting else ""
+        if not self._library.scanned:
+            progress = "Still listing the folders: this may be incomplete."
         return " ".join(filter(None, (progress, *remarks)))
 
     def _has(self, source: str) -> bool:
@@ -168,6 +184,10 @@ class _Knowledge:
         while True:
             await self._library.catch_up(None)
             await asyncio.sleep(IDLE_REFRESH)
+
+
+def _is_in(source: str, place: str) -> bool:
+    return not place or source == place or source.startswith(f"{place}/")
 
 
 def _uri(source: str) -> str:
