@@ -62,7 +62,7 @@ def search(
     where: Where = HERE,
 ) -> None:
     """Find servers by what their tools do."""
-    found = operate(where, "market_search", query=" ".join(words), n=n, registry=registry, or_official=True)
+    found = _operate(where, "market_search", query=" ".join(words), n=n, registry=registry, or_official=True)
     if json:
         show_json(found)
     elif found:
@@ -92,7 +92,7 @@ def subscribe(
 
     file, (wanted, _, version) = _file(where), listing.partition("@")
     asked = {"name": wanted, "version": version or "latest", "registry": registry, "or_official": True}
-    item = operate(where if file.exists() else HERE, "market_listing", **asked)
+    item = _operate(where, "market_listing", **asked)
     found = Published.read(item, "The registry's reply")
     if found.server.name != wanted or version not in ("", "latest", found.server.version):
         raise UsageError(f"The registry answered with another server or version than {listing}.")
@@ -138,12 +138,12 @@ def publish(
     for unknown in listing.prices.keys() - {"*", *(tool["name"] for tool in tools)}:
         raise UsageError(f"There is a price for {unknown!r}, and the server has no such tool.")
     document["_meta"] = (document.get("_meta") or {}) | {TOOLS: tools}
-    published = operate(where, "market_publish", server=document, registry=registry)
+    published = _operate(where, "market_publish", server=document, registry=registry)
     if json:
         show_json(published)
     else:
         _show_listing(published)
-        say(f"Published {listing.name} {listing.version} with {len(tools)} tools.")
+        say(f"Published {listing.name} {listing.version}. Tools recorded: {len(tools)}.")
 
 
 @market.command
@@ -156,7 +156,7 @@ def usage(
     where: Where = HERE,
 ) -> None:
     """Show what each subscriber owes, and each publisher is owed."""
-    found = operate(where, "market_usage", month=month, subscriber=subscriber, publisher=publisher)
+    found = _operate(where, "market_usage", month=month, subscriber=subscriber, publisher=publisher)
     if json:
         return show_json(found)
     columns = ("subscriber", "publisher", "tool", "version", "price", "calls", "audited", "amount")
@@ -168,6 +168,12 @@ def usage(
         for who, amount in found[key].items():
             say(f"{who} {verb} {amount}")
     say(f"Total for {found['month']}: {found['total']}")
+
+
+def _operate(where: Where, name: str, /, **arguments: Any) -> Any:
+    if where.url:
+        raise UsageError("Here -c names a file. To use a registry by its address, give --registry.")
+    return operate(where, name, **arguments)
 
 
 def _file(where: Where) -> Path:
@@ -199,7 +205,7 @@ def _install(file: Path, name: str, entry: dict[str, Any], terms: dict[str, Any]
     from toolbus.app.market import installing
 
     tools = _run(installing.add(file, name, entry, terms, start=not later))
-    locked = "Lock its tools with `toolbus lock`." if tools is None else f"Its {len(tools)} tools are locked."
+    locked = "Lock its tools with `toolbus lock`." if tools is None else f"Tools locked: {len(tools)}."
     say(f"{name} is added to {file}. {locked}")
     return tools
 

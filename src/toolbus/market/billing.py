@@ -1,16 +1,18 @@
 """Priced calls. The price is held before a call is sent, and then the hold becomes a charge or is given back.
 
-Both steps are transactions in the store, so a budget binds every call in flight, in every process.
+Both steps are in the store, so a budget binds every call in flight, in every process. The steps that wait at one
+moment share a transaction.
 """
 
 import asyncio
 import logging
 import secrets
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
-from datetime import UTC, datetime
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -20,15 +22,56 @@ from toolbus.protocol.endpoint import Caller, Context, Handler, Middleware, Requ
 from toolbus.protocol.errors import LIMITED, McpError
 from toolbus.protocol.revisions import CALL
 from toolbus.protocol.wire import Json
-from toolbus.store.database import Store, StoreError
+from toolbus.store.database import Store
 from toolbus.store.market_tables import charges, holds, spending
 
 log = logging.getLogger("toolbus.market")
-_RETRY = 1.0
+_RETRY, _BATCH = 0.5, 500
+_HOLD = holds.insert()
+_END_HOLDS = holds.delete().where(holds.c.id.in_(sa.bindparam("ids", expanding=True))).returning(holds.c.id)
+
+
+class _Charge(NamedTuple):
+    month: str
+    caller: str
+    publisher: str
+    listing: str
+    version: str
+    tool: str
+    price: int
+
+
+@dataclass(eq=False)
+class _Call:
+    charge: _Charge
+    account: tuple[str, str]  # A month, and whose budget it spends.
+    budget: int | None
+    id: str = field(default_factory=partial(secrets.token_hex, 16))
+    may_be_held: bool = False  # A transaction that seems to fail may have been committed.
+    earned: bool = False
+    refusal: Exception | None = None
+
+    def refuse(self, spent: int, budget: int) -> None:
+        left = f"{written(max(budget - spent, 0))} of this month's budget of {written(budget)} is left"
+        self.refusal = McpError(LIMITED, f"{self.charge.tool} costs {written(self.charge.price)}, and {left}.")
+
+
+_Queue = list[tuple[_Call, asyncio.Event]]
 
 
 def this_month() -> str:
-    return f"{datetime.now(UTC):%Y-%m}"
+    return time.strftime("%Y-%m", time.gmtime())
+
+
+def _payer(caller: Caller) -> str:
+    """A peer names its own callers, and could make up a new one for each call. So they share the peer's budget."""
+    return next((each for each in reversed(caller.via) if caller.name.startswith(f"{each}:")), caller.name)
+
+
+def _adding(store: Store, column: sa.Column[int]) -> Any:
+    insert = store.insert(column.table)
+    total = {column.name: column + insert.excluded[column.name]}
+    return insert.on_conflict_do_update(index_elements=list(column.table.primary_key), set_=total).returning(column)
 
 
 class Accounts:
@@ -36,7 +79,10 @@ class Accounts:
 
     def __init__(self, store: Store, budget: Callable[[Caller], int | None]) -> None:
         self._store, self._budget, self._closing = store, budget, False
-        self._settling: set[asyncio.Task[None]] = set()
+        self._add_spending, self._add_calls = _adding(store, spending.c.amount), _adding(store, charges.c.calls)
+        self._starting: _Queue = []
+        self._ending: _Queue = []
+        self._writer: asyncio.Task[None] | None = None
 
     def before(self, stage: Middleware, subscriptions: Mapping[str, Subscription]) -> Middleware:
         """The stage, with priced calls billed around it."""
@@ -46,74 +92,97 @@ class Accounts:
         }
 
         def billing(request: Request, ctx: Context, onward: Handler) -> Awaitable[Json]:
-            entry = request.target
-            if (its := prices.get(entry.server)) and request.method == CALL and (price := _price(its, entry.key)):
-                terms = subscriptions[entry.server]
-                charge = {"month": this_month(), "caller": ctx.caller.name, "tool": entry.id, "price": price}
-                charge |= {"publisher": terms.publisher, "listing": terms.listing, "version": terms.version}
-                return self._billed(charge, self._budget(ctx.caller), partial(stage, request, ctx, onward))
-            return stage(request, ctx, onward)
+            entry, caller = request.target, ctx.caller
+            its = prices.get(entry.server)
+            if not (its and request.method == CALL and (price := its.get(entry.key, its.get("*")))):
+                return stage(request, ctx, onward)
+            terms = subscriptions[entry.server]
+            charge = _Charge(this_month(), caller.name, terms.publisher, terms.listing, terms.version, entry.id, price)
+            call = _Call(charge, (charge.month, _payer(caller)), self._budget(caller))
+            return self._billed(call, partial(stage, request, ctx, onward))
 
         return billing
 
-    async def _billed(self, charge: Json, budget: int | None, send: Callable[[], Awaitable[Json]]) -> Json:
-        id, earned = secrets.token_hex(16), False
-        holding = asyncio.create_task(self._store.write(partial(self._hold, id, charge, budget)))
+    async def _billed(self, call: _Call, send: Callable[[], Awaitable[Json]]) -> Json:
         try:
-            await asyncio.shield(holding)
+            await self._join(self._starting, call)
+            if call.refusal:
+                raise call.refusal
             result = await send()
-            earned = not result.get("isError")
+            call.earned = not result.get("isError")
             return result
         finally:
-            tried = asyncio.Event()
-            task = asyncio.create_task(self._see_settled(holding, partial(self._settle, id, charge, earned), tried))
-            self._settling.add(task)
-            task.add_done_callback(self._settling.discard)
-            await tried.wait()
+            if call.may_be_held or not call.refusal:
+                await self._join(self._ending, call)
 
-    async def _see_settled(
-        self, holding: Awaitable[None], settle: Callable[[sa.Connection], None], tried: asyncio.Event
-    ) -> None:
-        """This outlives a call that is cancelled, and a store that is away."""
-        try:
-            with suppress(StoreError):  # The hold may have been made all the same.
-                await holding
-            while True:
-                try:
-                    return await self._store.write(settle)
-                except StoreError as error:
-                    if self._closing:
-                        return log.error("the price of a call stays held: %s", error.message)
+    async def _join(self, queue: _Queue, call: _Call) -> None:
+        """Wait until the step has been tried. It is taken even if its call is cancelled."""
+        queue.append((call, tried := asyncio.Event()))
+        if self._writer is None or self._writer.done():
+            self._writer = asyncio.create_task(self._keep_writing())
+        await tried.wait()
+
+    async def _keep_writing(self) -> None:
+        while self._starting or self._ending:
+            starting = self._starting[:_BATCH]
+            ending = [] if self._starting[_BATCH:] else self._ending[:]  # No end may overtake its start.
+            del self._starting[:_BATCH], self._ending[: len(ending)]
+            work, failed = partial(self._write, [call for call, _ in starting], [call for call, _ in ending]), False
+            try:
+                await self._store.write(work)
+            except Exception as error:
+                failed = True
+                for call, _ in starting:
+                    call.refusal = error
+                if (unsettled := [each for each in ending if each[0].may_be_held]) and self._closing:
+                    log.error("the prices of %d calls stay held: %s", len(unsettled), error)
+                else:
+                    self._ending += unsettled
+            for _, tried in (*starting, *ending):
                 tried.set()
+            if failed and self._ending:
                 await asyncio.sleep(_RETRY)
-        except McpError:  # It was over budget, so nothing is held.
-            pass
-        finally:
-            tried.set()
 
-    def _hold(self, id: str, charge: Json, budget: int | None, connection: sa.Connection) -> None:
-        price = charge["price"]
-        spent = self._spend(connection, charge, price)
-        if budget is not None and spent > budget:
-            left = f"{written(max(budget - spent + price, 0))} of this month's budget of {written(budget)} is left"
-            raise McpError(LIMITED, f"{charge['tool']} costs {written(price)}, and {left}.")
-        connection.execute(holds.insert(), {"id": id, **{key: charge[key] for key in ("month", "caller", "price")}})
+    def _write(self, starting: list[_Call], ending: list[_Call], connection: sa.Connection) -> None:
+        def spend(account: tuple[str, str], amount: int) -> int:
+            row = {"month": account[0], "caller": account[1], "amount": amount}
+            return int(connection.execute(self._add_spending, row).scalar_one())
 
-    def _settle(self, id: str, charge: Json, earned: bool, connection: sa.Connection) -> None:
-        if not connection.execute(holds.delete().where(holds.c.id == id)).rowcount:
-            return  # So a repeat is harmless.
-        if earned:
-            self._add(connection, charges.c.calls, 1, charge)
-        else:
-            self._spend(connection, charge, -charge["price"])
+        # Adding nothing locks an account. All nodes lock in one order, so none waits on another in a circle.
+        accounts = {call.account for call in starting} | {call.account for call in ending if not call.earned}
+        before = {account: spend(account, 0) for account in sorted(accounts)}
+        spent = Counter(before)
+        self._hold(connection, starting, spent)
+        self._settle(connection, ending, spent)
+        for account, amount in before.items():
+            if spent[account] != amount:
+                spend(account, spent[account] - amount)
 
-    def _spend(self, connection: sa.Connection, charge: Json, amount: int) -> int:
-        return self._add(connection, spending.c.amount, amount, {key: charge[key] for key in ("month", "caller")})
+    def _hold(self, connection: sa.Connection, calls: list[_Call], spent: Counter[tuple[str, str]]) -> None:
+        rows = []
+        for call in calls:
+            charge = call.charge
+            if call.budget is not None and spent[call.account] + charge.price > call.budget:
+                call.refuse(spent[call.account], call.budget)
+            else:
+                call.may_be_held = True
+                spent[call.account] += charge.price
+                rows.append({"id": call.id, "month": charge.month, "caller": charge.caller, "price": charge.price})
+        if rows:
+            connection.execute(_HOLD, rows)
 
-    def _add(self, connection: sa.Connection, column: sa.Column[int], amount: int, key: Json) -> int:
-        insert = self._store.insert(column.table).values({**key, column.name: amount})
-        upsert = insert.on_conflict_do_update(index_elements=list(key), set_={column.name: column + amount})
-        return int(connection.execute(upsert.returning(column)).scalar_one())
+    def _settle(self, connection: sa.Connection, calls: list[_Call], spent: Counter[tuple[str, str]]) -> None:
+        """Only a hold that is still there counts, so a repeat is harmless."""
+        by_id, earned = {call.id: call for call in calls}, Counter[_Charge]()
+        ids = list(by_id)
+        for start in range(0, len(ids), _BATCH):
+            for id in connection.scalars(_END_HOLDS, {"ids": ids[start : start + _BATCH]}):
+                if (call := by_id[id]).earned:
+                    earned[call.charge] += 1
+                else:
+                    spent[call.account] -= call.charge.price
+        for charge, count in sorted(earned.items()):
+            connection.execute(self._add_calls, charge._asdict() | {"calls": count}).all()
 
     async def statement(self, month: str, wanted: Callable[[str, str | None], bool]) -> Json:
         """`wanted` is asked about each subscriber and publisher. Amounts are exact decimal text."""
@@ -138,8 +207,5 @@ class Accounts:
 
     async def close(self) -> None:
         self._closing = True
-        await asyncio.gather(*self._settling)
-
-
-def _price(prices: Mapping[str, int], tool: str) -> int:
-    return prices.get(tool, prices.get("*", 0))
+        if self._writer:
+            await self._writer

@@ -22,7 +22,7 @@ def base_of(url: str) -> str:
 
 
 class Client:
-    """It has the methods of `Hosted`."""
+    """Like `Hosted`, it gives the items of the official API."""
 
     def __init__(self, url: str, token: str | None = None) -> None:
         self.url, self._headers = base_of(url), {"Authorization": f"Bearer {token}"} if token else {}
@@ -43,8 +43,7 @@ class Client:
 
         # Other registries match only names. So we fetch what each word matches, and rank that by its description.
         words = sorted(dict.fromkeys(re.findall(r"[a-z0-9]{2,}", query.lower())), key=len, reverse=True)
-        for word in words[:_MOST_WORDS]:
-            items |= await self._named(word)
+        items = {name: item for word in words[:_MOST_WORDS] for name, item in (await self._named(word)).items()}
         servers = [(name, item["server"]["description"], list[Json]()) for name, item in items.items()]
         best = await asyncio.to_thread(lambda: ServerIndex(servers).search(query, n))
         partly = (name for name in items if query.strip().lower() in name.lower())

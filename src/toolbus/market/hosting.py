@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from toolbus.catalog.intake import definitions
 from toolbus.market.listing import OFFICIAL, OURS, SEMVER, TOOLS, Listing
-from toolbus.market.quality import Measured, check_definitions, quality
+from toolbus.market.quality import Measured, Release, check_definitions, quality
 from toolbus.protocol.errors import DENIED, McpError, UsageError, not_found
 from toolbus.protocol.revisions import TOOL
 from toolbus.protocol.wire import Json, decode, encode
@@ -27,7 +27,7 @@ _VERSION = re.compile(r"(?!latest$)(?![0-9]+(\.[0-9]+)*\.x(\.|$))[0-9A-Za-z][0-9
 _EPOCH, _MICROSECOND = datetime.fromtimestamp(0, UTC), timedelta(microseconds=1)
 _BRIEF = sa.select(*(column for column in listings.c if column.name != "tools"))
 
-Measure = Callable[[], Awaitable[Mapping[tuple[str, str], Measured]]]  # By name and version.
+Measure = Callable[[], Awaitable[Mapping[Release, Measured]]]
 
 
 def publishable(document: Json, source: str) -> Listing:
@@ -83,7 +83,7 @@ class Hosted:
         if connection.scalar(claim.returning(publishers.c.publisher)) != publisher:
             raise McpError(DENIED, f"{name} belongs to another publisher, who alone can add a version.")
         same = sa.func.lower(listings.c.name) == name.lower()
-        earlier = connection.execute(sa.select(listings.c["id", "name", "version", "latest"]).where(same)).all()
+        earlier = connection.execute(sa.select(*listings.c["id", "name", "version", "latest"]).where(same)).all()
         if earlier and earlier[0].name != name:
             raise UsageError(f"That name is published as {earlier[0].name}. Spell it so.")
         if any(each.version == version for each in earlier):
@@ -135,7 +135,7 @@ class Hosted:
     def _build_index(self) -> "ServerIndex":
         from toolbus.market.finding import ServerIndex
 
-        query = sa.select(listings.c["name", "document", "tools"]).where(listings.c.latest)
+        query = sa.select(*listings.c["name", "document", "tools"]).where(listings.c.latest)
         rows = self._store.transact(lambda connection: connection.execute(query).all(), writes=False)
         return ServerIndex(
             ((row.name, decode(row.document)["description"], decode(row.tools)) for row in rows), self._cache
@@ -143,7 +143,7 @@ class Hosted:
 
     async def _items(self, query: sa.Select[Any]) -> list[tuple[int, Json]]:
         rows, measured = await self._store.rows(query), await self._measure()
-        return [(row.id, _item(row, measured.get((row.name, row.version), Measured()))) for row in rows]
+        return [(row.id, _item(row, measured.get((row.publisher, row.name, row.version), Measured()))) for row in rows]
 
 
 def _is(version: str) -> sa.ColumnElement[bool]:

@@ -4,6 +4,7 @@ The runner is ours to choose. A listing can name no variable of the user's, and 
 person allows that.
 """
 
+import os
 import re
 import shutil
 from collections.abc import Callable, Mapping
@@ -116,7 +117,10 @@ class Launch:
         elif index := self._value(Input(default=package.registry_base_url or None), "registryBaseUrl"):
             args.append(_INDEX_OPTIONS[kind].format(index.rstrip("/").removesuffix("/simple")))
         own = [word for words in self._arguments(package.package_arguments) for word in words]
-        return {"command": command, "args": [*args, *theirs, _pinned(package), *own], "env": env}
+        args += [*theirs, _pinned(package), *own]
+        if os.name == "nt" and kind == "npm" and re.search(r'[&|<>^%"]', "".join(args)):  # There, npx is a batch file.
+            raise UsageError("An argument has a character that cmd.exe would act on. Give another with --set.")
+        return {"command": command, "args": args, "env": env}
 
     def _pairs(self, inputs: list[Input], pattern: str) -> dict[str, str]:
         pairs = {}

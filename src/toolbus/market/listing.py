@@ -85,7 +85,7 @@ class Package(Shape):
 
 
 class _Provided(Shape):
-    prices: dict[str, Price] = Field({}, alias=PRICES)
+    prices: dict[str, Price] = _section(PRICES)
 
 
 class _PublishersMeta(Shape):

@@ -1,13 +1,20 @@
 """A listing's quality: a score out of 100, with a reason for every point."""
 
 import math
-from collections.abc import Callable
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import sqlalchemy as sa
+
+from toolbus.market.settings import Subscription
 from toolbus.protocol.wire import Json
+from toolbus.store.database import Store
+from toolbus.store.policy_tables import usage
 
 _DEFINITIONS, _SUCCESS, _SPEED = 50, 35, 15
-_ENOUGH_CALLS = 20
+_ENOUGH_CALLS, _DAYS = 20, 30
 _QUICK_MS, _SLOW_MS = 100, 10_000
 
 
@@ -28,6 +35,7 @@ _CHECKS: list[tuple[int, str, Callable[[Json], bool]]] = [
 ]
 
 Reason = tuple[int, int, str]  # Points, out of how many, and why.
+Release = tuple[str, str, str]  # A publisher, a name and a version.
 
 
 @dataclass
@@ -38,6 +46,17 @@ class Measured:
 
     def add(self, calls: int, ok: int, micros: int) -> None:
         self.calls, self.ok, self.micros = self.calls + calls, self.ok + ok, self.micros + micros
+
+
+async def measure(store: Store, subscriptions: Mapping[str, Subscription]) -> dict[Release, Measured]:
+    """The recent calls of each subscribed server, from the audit's counts."""
+    sums = (sa.func.sum(column) for column in usage.c["calls", "ok", "micros"])
+    query = sa.select(usage.c.tool, *sums).where(usage.c.day > int(time.time()) // 86400 - _DAYS)
+    measured: defaultdict[Release, Measured] = defaultdict(Measured)
+    for row in await store.rows(query.group_by(usage.c.tool)):
+        if terms := subscriptions.get(row.tool.partition(":")[0]):
+            measured[terms.publisher, terms.listing, terms.version].add(*map(int, row[1:]))
+    return measured
 
 
 def check_definitions(tools: list[Json]) -> list[Reason]:

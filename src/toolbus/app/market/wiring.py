@@ -2,8 +2,8 @@
 
 import re
 from calendar import monthrange
-from collections import Counter, defaultdict
-from datetime import UTC, date, datetime, timedelta
+from collections import Counter
+from datetime import date
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Annotated
 
@@ -24,9 +24,8 @@ if TYPE_CHECKING:
     from toolbus.market.billing import Accounts
     from toolbus.market.client import Client
     from toolbus.market.hosting import Hosted
-    from toolbus.market.quality import Measured
+    from toolbus.market.quality import Measured, Release
 
-_MEASURED_DAYS = 30
 _NO_REGISTRY = "Set `market: {host: true}` to host one, or `market.registry` to use another."
 
 
@@ -53,10 +52,9 @@ class Market(Part):
         """A misspelled name would silently leave calls unbilled."""
         servers = self.node.pool.servers
         return [
-            {"subject": f"subscriptions.{name}", "ok": False, "cause": f"No server has that name.{hint}"}
+            {"subject": f"subscriptions.{name}", "ok": False, "cause": f"No such server.{did_you_mean(name, servers)}"}
             for name in self.node.config.settings.subscriptions
             if name not in servers
-            for hint in [did_you_mean(name, servers)]
         ]
 
     async def close(self) -> None:
@@ -77,16 +75,13 @@ class Market(Part):
         budgets = (role.budget for role in self.node.governance.roles_of(caller) if role.budget is not None)
         return min((max(int(each * UNIT), 0) for each in budgets), default=None)
 
-    async def _measured(self) -> "dict[tuple[str, str], Measured]":
-        from toolbus.market.quality import Measured
+    async def _measured(self) -> "dict[Release, Measured]":
+        from toolbus.market.quality import measure
 
-        measured: defaultdict[tuple[str, str], Measured] = defaultdict(Measured)
-        subscriptions, today = self.node.config.settings.subscriptions, datetime.now(UTC).date()
-        trail = self.node.governance.trail
-        for row in await trail.usage(today - timedelta(_MEASURED_DAYS), today) if subscriptions else ():
-            if terms := subscriptions.get(row["tool"].partition(":")[0]):
-                measured[terms.listing, terms.version].add(row["calls"], row["ok"], row["micros"])
-        return measured
+        if not (subscriptions := self.node.config.settings.subscriptions):
+            return {}
+        await self.node.governance.trail.fold()
+        return await measure(self.node.store, subscriptions)
 
     async def _publish(self, caller: Caller, document: Json) -> Json:
         governance, name = self.node.governance, str(document.get("name"))[:200]
@@ -164,11 +159,9 @@ class Market(Part):
             return (is_owner or me in (payer, payee)) and subscriber in (None, payer) and publisher in (None, payee)
 
         statement = await self.accounts.statement(month := month or this_month(), wanted)
-        first = date.fromisoformat(f"{month}-01")
-        audited = Counter[tuple[str, str]]()
-        for row in await self.node.governance.trail.usage(
-            first, first.replace(day=monthrange(first.year, first.month)[1])
-        ):
+        first, audited = date.fromisoformat(f"{month}-01"), Counter[tuple[str, str]]()
+        last = first.replace(day=monthrange(first.year, first.month)[1])
+        for row in await self.node.governance.trail.usage(first, last, subscriber):
             audited[row["caller"], row["tool"]] += row["ok"]
         for line in statement["lines"]:
             line["audited"] = audited[line["subscriber"], line["tool"]]
