@@ -215,3 +215,19 @@ async def test_what_a_caller_adds_to_their_own_copy_is_not_listed_for_all():
 async def test_log_lines_that_may_be_anothers_are_dropped():
     async with bus_of(up=kit("legacy")) as bus:
         assert [len(await call_as(bus, name, "up:work")) for name in ("ann", "ann", "bob")] == [1, 1, 0]
+
+
+async def test_a_list_waits_for_an_offer_that_is_still_being_reviewed():
+    async with bus_of(up=raw()) as bus:
+        reviewing, go_on = asyncio.Event(), asyncio.Event()
+
+        async def review(server, offer):
+            reviewing.set()
+            await go_on.wait()
+            return offer
+
+        bus.node.using.review = review
+        first = asyncio.create_task(bus.tools())
+        await reviewing.wait()
+        asyncio.get_running_loop().call_soon(go_on.set)
+        assert len(await bus.tools()) == len(await first) == 1

@@ -130,6 +130,8 @@ class Copy:
             stalled.cancel()
 
     def _explain(self, error: Exception) -> str:
+        if isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:  # From a mounted server's lifespan.
+            return self._explain(error.exceptions[0])
         if isinstance(error, TimeoutError):
             waited, tail = self._launch.settings.start_timeout, self.link.last_words() if self.link else ""
             return f"gave no answer in {waited:g} s. If it is only slow, raise `start_timeout`{tail}"

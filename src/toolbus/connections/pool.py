@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from time import monotonic
 from typing import Any
+from weakref import WeakSet
 
 from toolbus.connections.copies import Copy
 from toolbus.connections.offers import Offer, Offers, fingerprint
@@ -42,6 +43,7 @@ class Pool:
         self.servers: dict[str, Member] = {}
         self.around = Surroundings(settings, logs, self._publish, self._trim_soon, builtin)
         self._offers, self._on_offer = Offers(store), on_offer
+        self._known: WeakSet[Member] = WeakSet()  # Those whose offer has been handed on.
         self._fingerprints: dict[str, str] = {}
         self._retiring: dict[asyncio.Task[None], Member] = {}
         self._sweeper = asyncio.create_task(self._sweep())
@@ -66,6 +68,7 @@ class Pool:
             upstream.settings = servers[name]
             if upstream.offer is not None:
                 await self._on_offer(name, upstream.offer)
+                self._known.add(upstream)
 
     def _upstream(self, name: str, settings: ServerSettings, offer: Offer | None) -> Member:
         return (Replicas if settings.replicas else Upstream)(name, settings, self.around, offer)
@@ -80,7 +83,7 @@ class Pool:
         wanted = self.servers if names is None else {name: self.servers[name] for name in names}
         with suppress(TimeoutError):
             async with asyncio.timeout(_LONGEST_WAIT):
-                for upstream in [each for each in wanted.values() if each.offer is None]:
+                for upstream in [each for each in wanted.values() if each not in self._known]:
                     await upstream.settled()
 
     async def recheck(self, name: str) -> None:
@@ -98,6 +101,7 @@ class Pool:
     async def _publish(self, upstream: Member, offer: Offer) -> None:
         if self.servers.get(upstream.name) is upstream:
             await self._on_offer(upstream.name, offer)
+            self._known.add(upstream)
             if not upstream.in_process:  # Those cost nothing to start, and their code may change unseen.
                 await self._offers.keep(upstream.name, self._fingerprints[upstream.name], offer)
 

@@ -253,7 +253,7 @@ class Replicas:
 
     async def settled(self) -> None:
         waits = {self._spawn(each.settled()) for each in self._upstreams}
-        while waits and self.offer is None:
+        while waits and not self.checked:
             _, waits = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
 
     async def check(self, ctx: Context | None = None) -> None:

@@ -41,10 +41,18 @@ def _follow(node: Any, path: list[Any]) -> Any:
     return node
 
 
+def _with_older_tuples(node: Any) -> Any:
+    """fastjsonschema knows `prefixItems` only by its name in draft 7."""
+    if not isinstance(node, dict):
+        return [*map(_with_older_tuples, node)] if isinstance(node, list) else node
+    names = {"prefixItems": "items", "items": "additionalItems"} if isinstance(node.get("prefixItems"), list) else {}
+    return {names.get(name, name): _with_older_tuples(value) for name, value in node.items()}
+
+
 def _pure(schema: Json) -> _Checks:
     import fastjsonschema
 
-    validate = fastjsonschema.compile(schema, use_default=False, use_formats=False)
+    validate = fastjsonschema.compile(_with_older_tuples(schema), use_default=False, use_formats=False)
 
     def problems(value: Any) -> Iterator[str]:
         try:
