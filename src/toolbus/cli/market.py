@@ -91,6 +91,8 @@ def subscribe(
     from toolbus.market.listing import Published
 
     file, (wanted, _, version) = _file(where), listing.partition("@")
+    if "/" not in wanted:
+        raise UsageError(f"A listing's name looks like com.example/name. Find it: `toolbus market search {wanted}`.")
     asked = {"name": wanted, "version": version or "latest", "registry": registry, "or_official": True}
     item = _operate(where, "market_listing", **asked)
     found = Published.read(item, "The registry's reply")

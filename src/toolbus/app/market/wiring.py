@@ -146,13 +146,15 @@ class Market(Part):
     async def market_usage(
         self,
         ctx: Context,
-        month: Annotated[str, Field(pattern=r"^2[0-9]{3}-(0[1-9]|1[0-2])$")] | None = None,
+        month: str | None = None,
         subscriber: str | None = None,
         publisher: str | None = None,
     ) -> Json:
         """A month's statement. Anyone but the owner gets only what they owe or are owed."""
         from toolbus.market.billing import this_month
 
+        if month and not re.fullmatch(r"2[0-9]{3}-(0[1-9]|1[0-2])", month):
+            raise UsageError(f"Write the month as {this_month()}.")
         me, is_owner = ctx.caller.name, self.node.governance.stands(ctx.caller, "owner")
 
         def wanted(payer: str, payee: str | None) -> bool:
