@@ -231,6 +231,7 @@ async def test_one_command_moves_a_store_with_its_runs_and_secrets(cluster, tmp_
             configure(tmp_path, **keys, **cluster)
             assert "Stop it first" in toolbus("cluster", "move", "-c", file).stderr
 
+        assert "toolbus cluster move" in toolbus("status", "-c", file).stdout
         moved = toolbus("cluster", "move", "--json", "-c", file)
         assert json.loads(moved.stdout or "{}").items() >= {"tokens": 1, "runs": 1}.items(), moved.stderr
         assert "already has rows" in toolbus("cluster", "move", "-c", file).stderr

@@ -68,7 +68,8 @@ class SharedLeases(Leases):
             async with asyncio.timeout(_PATIENCE), self._in_order:
                 epoch, version, flat = await self._run(changes)
                 if self._epoch and epoch != self._epoch:  # It has lost its data, so we give back what we know.
-                    known = {key: value for key, value in self.held.items() if key.encode() not in flat[::2]}
+                    there = set(flat[::2])
+                    known = {key: value for key, value in self.held.items() if key.encode() not in there}
                     epoch, version, flat = await self._run(known | changes)
         except (RedisError, OSError) as error:
             problem = f"Redis cannot be reached: {str(error).rstrip('.') or 'it does not answer'}."

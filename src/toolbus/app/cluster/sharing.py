@@ -10,6 +10,11 @@ from toolbus.protocol.errors import UsageError
 from toolbus.store.database import Store
 
 
+def is_left_behind(state: State) -> bool:
+    """Whether it has a SQLite store that has not been moved."""
+    return (state.folder / "store.db").exists() and not (state.folder / "store.moved").exists()
+
+
 class SharedState(State):
     def __init__(self, folder: Path, store: Store) -> None:
         super().__init__(folder)
@@ -19,7 +24,7 @@ class SharedState(State):
         if name not in self._agreed:
             self._agreed[name] = agreed = agree(self._store, secret_mark(name), own := super().secret(name))
             if agreed != own:  # People read tokens from these files, so they must hold the ones that work.
-                if (self.folder / "store.db").exists():  # What is in it may need the old secret.
+                if is_left_behind(self):  # What is in it may need the old secret.
                     os.replace(self.folder / name, self.folder / f"{name}.alone")
                 (self.folder / name).touch(0o600)
                 (self.folder / name).write_text(agreed)
@@ -34,7 +39,10 @@ def move_store(state: State, database: str) -> dict[str, int]:
         raise UsageError(f"There is nothing to move: this configuration has no store at {file}.")
     if running := state.running():
         raise UsageError(f"A node is running for this file, at {running['url']}. Stop it first.")
+    # A secret that a cluster's has displaced comes last, and so wins.
     files = [each for pattern in ("*.token", "*.key", "*.alone") for each in state.folder.glob(pattern)]
     secrets = {each.name.removesuffix(".alone"): each.read_text().strip() for each in files}
     with closing(Store(file)) as source, closing(Store(database)) as target:
-        return move(source, target, secrets)
+        counts = move(source, target, secrets)
+    (state.folder / "store.moved").touch()
+    return counts

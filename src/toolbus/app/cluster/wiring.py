@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from toolbus.app.cluster.peers import Peers
 from toolbus.app.cluster.registry import Registry
-from toolbus.app.cluster.sharing import SharedState
+from toolbus.app.cluster.sharing import SharedState, is_left_behind
 from toolbus.app.operations import operation
 from toolbus.app.settings import Config
 from toolbus.mesh.settings import ClusterSettings
@@ -74,7 +74,7 @@ class Cluster(Registry, Peers):
         await self._be("node", service.front.node, self.settings.advertise or self._address(service))
 
     def has_workers(self) -> bool:
-        return bool(self.leases.of("worker"))
+        return any(each["kind"] == "worker" for each in self.leases.held.values())
 
     @property
     def _runner(self) -> "ClusterRunner":
@@ -123,7 +123,10 @@ class Cluster(Registry, Peers):
         return sorted(listed, key=lambda each: (each["kind"], each["started"]))
 
     async def report(self) -> Json:
-        return {"notes": [self._trouble()]} if self.leases.problem else {}
+        notes = [self._trouble()] if self.leases.problem else []
+        if self.settings.database and is_left_behind(self.node.state):
+            notes.append("The tokens, audit and runs from before `cluster` are not in use. See `toolbus cluster move`.")
+        return {"notes": notes}
 
     def _trouble(self) -> str:
         return f"{self.leases.problem} Rate-limited calls and registrations are refused until it is back."

@@ -1,0 +1,31 @@
+import asyncio
+
+import pytest
+from limits import parse
+from support import until
+
+from toolbus.policy.shared_windows import SharedWindows
+
+
+@pytest.mark.parametrize("is_moving", [True, False])
+async def test_calls_that_are_counted_together_are_admitted_exactly(redis, is_moving):
+    nodes, item = [SharedWindows(redis.url) for _ in range(2)], parse("7/hour")
+    for key in ("ada", "bo"):
+        waits = await asyncio.gather(*(each.hit(item, key, is_moving) for each in nodes for _ in range(5)))
+        assert sorted(wait > 3000 for wait in waits) == [False] * 7 + [True] * 3
+        assert waits.count(0) == 7
+    assert await nodes[0].hit(parse("0/hour"), "ada", is_moving)
+
+
+@pytest.mark.parametrize("is_moving", [True, False])
+async def test_a_window_opens_again(redis, is_moving):
+    windows, item = SharedWindows(redis.url), parse("1/second")
+    assert list(map(bool, await asyncio.gather(*(windows.hit(item, "ada", is_moving) for _ in range(2))))) == [
+        False,
+        True,
+    ]
+
+    async def admitted():
+        return not await windows.hit(item, "ada", is_moving)
+
+    await until(admitted)
