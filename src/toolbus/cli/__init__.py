@@ -10,7 +10,8 @@ def main() -> None:
 
     words = sys.argv[1:]
     if len(words) > 2 and words[0] in ("-c", "--config"):  # It may come before the command, too.
-        words = [*words[2:], *words[:2]]
+        end = words.index("--") if "--" in words else len(words)
+        words = [*words[2:end], *words[:2], *words[end:]]
     try:
         app(words)
     except (UsageError, McpError) as error:
