@@ -16,6 +16,15 @@ T = TypeVar("T")
 _MIGRATIONS = Path(__file__).with_name("migrations")
 _MIGRATING = 0x746F6F6C  # PostgreSQL's advisory lock for it.
 _BUSY_TIMEOUT = 30
+# Either side may vanish without closing its connections. Neither should wait, or hold locks, for hours.
+_PATIENCE = {
+    "connect_timeout": 5,
+    "keepalives_idle": 10,
+    "keepalives_interval": 3,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 20_000,
+    "options": "-c idle_in_transaction_session_timeout=60s",
+}
 
 
 class StoreError(McpError):
@@ -131,7 +140,8 @@ def _sqlite(path: Path) -> sa.Engine:
 def _postgresql(address: str) -> sa.Engine:
     try:
         url = sa.make_url(address).set(drivername="postgresql+psycopg")
-        return sa.create_engine(url, pool_pre_ping=True, pool_timeout=5, connect_args={"connect_timeout": 5})
+        patience = {name: value for name, value in _PATIENCE.items() if name not in url.query}
+        return sa.create_engine(url, pool_pre_ping=True, pool_timeout=5, connect_args=patience)
     except ImportError:
         raise UsageError("PostgreSQL needs the cluster extra: install toolbus[cluster].") from None
     except (sa.exc.ArgumentError, ValueError):
