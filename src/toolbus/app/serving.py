@@ -1,7 +1,7 @@
 """A node at work: MCP over HTTP or stdio, with the admin API beside it."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from toolbus.app.api import Api
@@ -11,7 +11,7 @@ from toolbus.app.node import Node
 from toolbus.app.reloading import follow_edits
 from toolbus.bus.finder import Finder
 from toolbus.protocol.revisions import TOOLBUS_VERSION
-from toolbus.server.asgi import App, HttpError, Receive, Scope, Transmit, respond
+from toolbus.server.asgi import App, HttpError, Receive, Scope, Transmit
 from toolbus.server.front import Front
 from toolbus.server.gate import Gate
 from toolbus.server.http import HttpApp
@@ -31,7 +31,7 @@ class Service:
         self.front = Front(endpoint, INFO, node.config.settings.protocol_versions)
         self.http = HttpApp(self.front, settings, Gate(settings, verify if auth else None, CLIENT), self._route)
         self.admin_gate = Gate(settings, verify)  # Administering always takes a token.
-        self.routes: dict[str, App] = {"api": Api(node.operations, self.admin_gate), "health": self._health}
+        self.routes: dict[str, App] = {"api": Api(node.operations, self.admin_gate)}
         self.console_link: Callable[[], str] | None = None  # Makes a one-time link, if a console is mounted.
         self.app: App = self.http  # A part may wrap this.
         for part in node.parts:
@@ -42,9 +42,6 @@ class Service:
         if first not in self.routes:
             raise HttpError(404, f"Nothing is here. MCP is at {scope['root_path']}/mcp.")
         await self.routes[first](scope, receive, send)
-
-    async def _health(self, scope: Scope, receive: Receive, send: Transmit) -> None:
-        await respond(send, 200, {"alive": True, "ready": True})
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:

@@ -1,4 +1,4 @@
-"""`toolbus serve`."""
+"""`toolbus serve`, and `toolbus console`."""
 
 import asyncio
 import json
@@ -13,9 +13,10 @@ from toolbus.app.config import without_self
 from toolbus.app.governance import CLIENT
 from toolbus.app.node import Node
 from toolbus.app.serving import Service
-from toolbus.cli.reaching import HERE, Where
+from toolbus.cli.reaching import HERE, Where, operate
 from toolbus.cli.servers import show_status
-from toolbus.cli.showing import note
+from toolbus.cli.showing import note, say
+from toolbus.console import mount
 from toolbus.protocol.endpoint import Context
 from toolbus.server.running import on_stop_signal, run, settle_memory
 from toolbus.server.settings import HttpSettings
@@ -44,6 +45,7 @@ def serve(
         async with AsyncExitStack() as stack:
             node = await stack.enter_async_context(Node(without_self(config, http.port), where.state(stack)))
             service = Service(node, http, search=search, auth=not no_auth)
+            mount(service)
             await stack.enter_async_context(service.open())
             settle_memory()
             greeting = asyncio.create_task(_greet(service, stdio, no_auth))
@@ -72,3 +74,11 @@ async def _greet(service: Service, stdio: bool, no_auth: bool) -> None:
     note(f"\nPaste this into your client:\n{json.dumps({'mcpServers': {'toolbus': entry}}, indent=2)}")
     if not (no_auth or on_terminal):  # A secret never goes into a log.
         note(f"TOKEN is in {node.state.folder / 'client.token'}")
+    if on_terminal and service.console_link:
+        note(f"\nOpen the console with this link, which works once:\n{service.console_link()}")
+    else:
+        note(f"\nThe console is at {service.port.url}/ and `toolbus console` prints a link that signs you in.")
+
+
+def console(*, where: Where = HERE) -> None:
+    say(operate(where, "console_link")["url"])

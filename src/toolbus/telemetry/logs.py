@@ -90,8 +90,13 @@ def configure(level: str | None = None, file: str | os.PathLike[str] | None = No
     if file and not any(handler.name == os.fspath(file) for handler in log.handlers):
         from logging.handlers import RotatingFileHandler
 
+        class PrivateFile(RotatingFileHandler):
+            def _open(self) -> Any:
+                os.close(os.open(self.baseFilename, os.O_CREAT | os.O_WRONLY, 0o600))
+                return super()._open()
+
         try:
-            handler = RotatingFileHandler(file, maxBytes=FILE_SIZE, backupCount=FILES_KEPT, encoding="utf-8")
+            handler = PrivateFile(file, maxBytes=FILE_SIZE, backupCount=FILES_KEPT, encoding="utf-8")
         except OSError as error:
             raise UsageError(f"Cannot write the log to {file}: {error.strerror}.") from None
         handler.name = os.fspath(file)

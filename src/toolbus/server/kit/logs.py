@@ -8,6 +8,7 @@ from toolbus.protocol.endpoint import Context, Handler, Request
 from toolbus.protocol.errors import McpError
 from toolbus.protocol.wire import Json, encode
 from toolbus.server.asgi import App, Receive, Scope, Transmit
+from toolbus.telemetry import spans
 from toolbus.telemetry.logs import Sampled, trace_id, traceparent
 from toolbus.telemetry.private import LONGEST_NAME, Fingerprints, redacted
 
@@ -36,7 +37,9 @@ def log_requests(handle: Handler) -> Handler:
             payloads = {"params": request.params, "result": result} if log.verbose else {}
             log.write(request.method[:LONGEST_NAME], **about, outcome=outcome, ms=took, size=size, **payloads)
 
-    def start(request: Request, ctx: Context) -> Awaitable[Json]:
+    def start(request: Request, ctx: Context, in_span: bool = False) -> Awaitable[Json]:
+        if spans.exporter and not in_span:
+            return spans.traced("server", request, ctx, lambda request, ctx: start(request, ctx, True))
         if ctx.trace or traceparent.get():
             traceparent.set(ctx.trace)
         return logged(request, ctx) if log.wanted() else handle(request, ctx)

@@ -1,7 +1,6 @@
 """`Server`: a registry that answers requests, with a life from set-up to tear-down and the ways to be served."""
 
 import asyncio
-import inspect
 import os
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
@@ -18,10 +17,10 @@ from toolbus.server.front import Front
 from toolbus.server.kit.answers import Answers
 from toolbus.server.kit.content import present
 from toolbus.server.kit.items import icons_of
-from toolbus.server.kit.lifespan import Jobs, Shared
+from toolbus.server.kit.lifespan import Jobs, Shared, set_up
 from toolbus.server.running import on_stop_signal, run, settle_memory
 from toolbus.server.stdio import StdioServer, claim_stdio
-from toolbus.telemetry import logs
+from toolbus.telemetry import logs, spans
 
 if TYPE_CHECKING:
     from toolbus.server.kit.background import Background
@@ -70,7 +69,7 @@ class Server(Answers):
         self._waiting: list[asyncio.Future[None]] = []
 
     def lifespan(self, function: F) -> F:
-        """Run an async generator up to its `yield` at the start, and on from there at the end.
+        """Run a generator up to its `yield` at the start, and on from there at the end.
 
         It may take the server. What it yields is `ctx.state`.
         """
@@ -109,9 +108,7 @@ class Server(Answers):
         try:
             async with AsyncExitStack() as stack:
                 for lifespan in self._lifespans:
-                    manager = asynccontextmanager(lifespan) if inspect.isasyncgenfunction(lifespan) else lifespan
-                    context = manager(self) if inspect.signature(lifespan).parameters else manager()
-                    if (state := await stack.enter_async_context(context)) is not None:
+                    if (state := await set_up(stack, lifespan, self)) is not None:
                         self._lifespan_state = state
                 self._jobs.start(self._while_running)
                 stack.push_async_callback(self._jobs.stop)
@@ -133,6 +130,7 @@ class Server(Answers):
         """An app to mount in FastAPI or Starlette, or to give to any ASGI server. It takes the options of `start`."""
         from toolbus.server.kit.web import Mounted
 
+        spans.configure(self.name)
         return Mounted(self, **options)
 
     def background(self, **options: Any) -> "Background":
@@ -153,6 +151,7 @@ class Server(Answers):
             if asyncio._get_running_loop():
                 raise UsageError("run() needs an event loop of its own. In async code, use `await server.start()`.")
             logs.configure(log_level, log_file)
+            spans.configure(self.name)
             run(self._over_stdio(claim_stdio()) if transport == "stdio" else self._over_http(options))
         except UsageError as error:
             sys.exit(f"{self.name}: {error}")
@@ -180,6 +179,7 @@ class Server(Answers):
     async def start(self, **options: Any) -> str:
         """Set up, then open the port, and return the URL. It takes `token` or `verify`, and `HttpSettings`' fields."""
         logs.configure()
+        spans.configure(self.name)
         self._launch(self._prepare(options))
         try:
             return await self.ready()

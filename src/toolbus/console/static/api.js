@@ -1,0 +1,70 @@
+// The admin API, and this tab's session. It travels as a bearer and never as a cookie, so no other site can use it.
+
+import { parse } from "./parts/json.js";
+
+const KEY = `toolbus ${location.pathname}`;
+export const isSignedIn = () => sessionStorage.getItem(KEY) !== null;
+
+async function post(path, body, { headers, signal } = {}) {
+  const request = { method: "POST", body: JSON.stringify(body), signal };
+  try {
+    return await fetch(path, { ...request, headers: { "content-type": "application/json", ...headers } });
+  } catch (error) {
+    throw signal?.aborted ? error : new Error("The node does not answer. Is `toolbus serve` still running?");
+  }
+}
+
+async function answer(response) {
+  if (!response.headers.get("content-type")?.includes("json")) throw new Error(`The node answered ${response.status}.`);
+  const body = parse(await response.text());
+  if (!response.ok) throw new Error(body.error.message);
+  return body;
+}
+
+export async function signIn(proof) {
+  sessionStorage.setItem(KEY, (await answer(await post("console/session", proof))).session);
+}
+
+export async function signOut() {
+  await post("console/session", { end: sessionStorage.getItem(KEY) }).catch(() => {});
+  forget();
+}
+
+function forget(reason) {
+  if (!isSignedIn()) return;
+  sessionStorage.removeItem(KEY);
+  dispatchEvent(new CustomEvent("signedout", { detail: reason }));
+}
+
+async function send(name, given, { headers, signal } = {}) {
+  const authorization = `Bearer ${sessionStorage.getItem(KEY)}`;
+  const response = await post(`api/${name}`, given, { headers: { authorization, ...headers }, signal });
+  if (response.status === 401) forget("Your session has ended. Sign in again.");
+  return response;
+}
+
+/** Run an operation. */
+export const operate = async (name, given = {}, signal) => answer(await send(name, given, { signal }));
+
+export function newTrace() {
+  return Array.from(crypto.getRandomValues(new Uint8Array(16)), (byte) => byte.toString(16).padStart(2, "0")).join("");
+}
+
+/** Run an operation that may take long, within a trace, and hear its progress. */
+export async function follow(name, given, { trace, onProgress, signal }) {
+  const headers = { accept: "text/event-stream", traceparent: `00-${trace}-${trace.slice(16)}-01` };
+  const response = await send(name, given, { headers, signal });
+  if (response.headers.get("content-type") !== "text/event-stream") return (await answer(response)).result;
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = "", chunk; !(chunk = await reader.read()).done; ) {
+    const lines = chunk.value.split("\n");
+    lines[0] = rest + lines[0];
+    rest = lines.pop();
+    for (const message of lines.filter((line) => line.startsWith("data:")).map((line) => parse(line.slice(5)))) {
+      if (message.error) throw new Error(message.error.message);
+      if (!message.method) return message.result;
+      onProgress(message.params);
+    }
+  }
+  throw new Error("Outcome unknown: the node stopped before it answered.");
+}
