@@ -7,6 +7,7 @@ from pathlib import Path
 from bus.rig import bus_of, served
 from support import until
 
+from toolbus.app.config import parse
 from toolbus.connections.mounting import load
 from toolbus.protocol.endpoint import Caller, Context, Request
 from toolbus.protocol.errors import McpError
@@ -31,6 +32,10 @@ def governed(**keys):
 def governed_port(**keys):
     ran().clear()
     return served(keys, vault=VAULT)
+
+
+def edit(bus, vault=VAULT, **keys):
+    return bus.node.reconfigure(parse({"servers": {"vault": vault}, **keys}, bus.node.config.folder))
 
 
 def write_config(folder, vault=VAULT, **keys):

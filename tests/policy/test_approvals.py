@@ -1,11 +1,14 @@
 import asyncio
+import time
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Site
-from policy.rig import ANN, BOB, call, first_pending, governed, operate, outcome, ran, token_for
+from policy.rig import ANN, BOB, VAULT, call, edit, first_pending, governed, operate, outcome, ran, token_for
+from support import until
 
 from toolbus.policy import approvals
+from toolbus.protocol.endpoint import Caller, Context, Request
 from toolbus.protocol.errors import McpError, UsageError
 
 
@@ -109,3 +112,55 @@ async def test_the_webhook_hears_of_each_request_once_without_its_arguments():
         assert [await outcome(call(bus, ANN, "vault:burn", shelf="hush")) for _ in range(2)] == ["waiting"] * 2
         request = await first_pending(bus)
     assert [each["id"] for each in heard] == [request["id"]] and "hush" not in str(heard)
+
+
+@pytest.mark.parametrize(
+    ("role", "vault", "expected"),
+    [
+        ({"allow": ["vault:burn"]}, VAULT, "ok"),
+        ({"allow": ["*"], "deny": ["vault:burn"]}, VAULT, "not_found"),
+        ({"allow": ["*"], "when": {"*": {"required": ["shelf"]}}}, VAULT, "denied"),
+        ({"allow": ["*"]}, VAULT | {"exclude": ["burn"]}, "not_found"),
+    ],
+)
+async def test_a_call_that_waited_is_checked_again(role, vault, expected):
+    async with holding(wait=60) as bus:
+        waiting = asyncio.create_task(outcome(call(bus, ANN, "vault:burn")))
+        request = await first_pending(bus)
+        await edit(bus, vault, roles={"staff": role}, approve=["vault:burn"])
+        await bus.operate("approve", id=request["id"])
+        assert (await waiting, ran()) == (expected, ["burn"] * (expected == "ok"))
+
+
+async def test_a_token_that_expires_while_its_call_waits(monkeypatch):
+    async with holding(wait=60) as bus:
+        ann = await bus.node.governance.verify(await token_for(bus, "ann", "staff", expires="10m"))
+        waiting = asyncio.create_task(outcome(call(bus, ann, "vault:burn")))
+        request, later = await first_pending(bus), time.time() + 601
+        monkeypatch.setattr(time, "time", lambda: later)
+        await bus.operate("approve", id=request["id"])
+        assert (await waiting, ran()) == ("denied", [])
+
+
+async def test_what_a_peer_asks_under_any_name_is_its_own():
+    async with holding() as bus:
+        await token_for(bus, "ann", "staff")
+        await call(bus, Caller("ann:someone", ("staff",), via=("ann",)), "vault:burn")
+        with pytest.raises(McpError, match="your own call"):
+            await operate(bus, ANN, "approve", id=(await first_pending(bus))["id"])
+        await bus.operate("token_revoke", name="ann")
+        assert await bus.operate("approvals") == []
+
+
+@pytest.mark.parametrize("tool", ["burn", "look"])
+async def test_a_keyed_call_that_runs_after_its_caller_left_is_in_the_audit(tool):
+    async with holding(["vault:*"], wait=60) as bus:
+        params = {"name": f"vault:{tool}", "_meta": {"toolbus/idempotencyKey": "once"}}
+        waiting = asyncio.ensure_future(bus.handle(Request("tools/call", params), Context(ANN)))
+        request = await first_pending(bus)
+        waiting.cancel()
+        await asyncio.wait([waiting])
+        await operate(bus, BOB, "approve", id=request["id"])
+        await until(ran)
+        rows = await bus.operate("audit")
+        assert [(row["outcome"], row["approved_by"]) for row in rows] == [("unknown", "bob"), ("cancelled", None)]

@@ -14,7 +14,7 @@ from support import TOKEN, serving, until
 from toolbus import Bus
 from toolbus.policy import journal
 from toolbus.protocol.endpoint import OWNER, Caller, Context, Request
-from toolbus.protocol.errors import McpError
+from toolbus.protocol.errors import McpError, UsageError
 
 STAFF = {"staff": {"allow": ["vault:look"]}}
 
@@ -103,7 +103,7 @@ async def test_filters_pages_and_whose_rows_a_caller_sees():
             await operate(bus, ANN, "audit", caller="owner")
 
 
-@pytest.mark.parametrize(("settings", "kept"), [({"max_rows": 2}, 2), ({"keep": 0}, 0)])
+@pytest.mark.parametrize(("settings", "kept"), [({"max_rows": 2}, 2), ({"keep": "0.001ms"}, 0)])
 async def test_rows_are_bounded_and_counts_outlive_them(settings, kept):
     async with governed(audit=settings) as bus:
         await bus.call_all([("vault:look", {})] * 5)
@@ -136,6 +136,8 @@ async def test_calls_are_refused_while_the_journal_cannot_be_written(monkeypatch
                 assert await outcome(bus.call(f"vault:{tool}")) == first
                 assert await outcome(bus.call("vault:look")) == "unavailable"
                 assert "No space left" in str((await bus.operate("status"))["notes"])
+                assert not bus.node.governance.trail.recorder.is_ready()
+            assert bus.node.governance.trail.recorder.is_ready()
             assert await outcome(bus.call("vault:look")) == "ok"
         assert ran() == ["look"] * 4 and await usage(bus) == [("vault:look", 3, 3)]
 
@@ -178,3 +180,9 @@ async def test_after_kill_9_under_load_every_answered_call_is_there(tmp_path):
     assert answered <= {row["trace"] for row in rows if row["outcome"] == "ok"}
     assert len({row["trace"] for row in rows}) == len(rows)
     assert [row["outcome"] for row in rows if row["tool"] == "vault:hang"] == ["unknown"]
+
+
+async def test_a_misspelled_outcome_is_not_taken_for_a_clean_record():
+    async with governed() as bus:
+        with pytest.raises(UsageError, match="'denied'"):
+            await bus.operate("audit", outcome="deneid")

@@ -4,7 +4,7 @@ from fnmatch import fnmatchcase
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from policy.rig import ANN, ask, call, governed, operate, outcome
+from policy.rig import ANN, ask, call, edit, governed, governed_port, operate, outcome
 
 from toolbus.app.config import parse
 from toolbus.policy.patterns import wildcard
@@ -51,6 +51,10 @@ async def test_an_edit_of_a_role_holds_at_once_and_a_broken_one_changes_nothing(
         assert await outcome(call(bus, ANN, "vault:burn")) == "not_found"
 
 
+def when(shelf):
+    return {"roles": {"staff": {"when": {"*": {"properties": {"shelf": shelf}, "required": ["shelf"]}}}}}
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -59,7 +63,15 @@ async def test_an_edit_of_a_role_holds_at_once_and_a_broken_one_changes_nothing(
         ({"roles": {"owner": {}}}, "owner's own"),
         ({"roles": {"staff": {"when": {"*": {"shelf": {"const": "low"}}}}}}, "would accept any arguments"),
         ({"roles": {"staff": {"when": {"*": {"required": 3}}}}}, "not a JSON Schema"),
+        (when({"type": "string", "patern": "^low"}), "'patern', which checks nothing. Did you mean 'pattern'"),
+        (when({"anyOf": [{"type": "string", "format": "email"}]}), "'format', which checks nothing"),
+        (when({"pattern": "^low"}), "any 'shelf' of another type"),
+        ({"approve": [{"tool": "*", "unless": {"properties": {"dry": {"const": True}}}}]}, r"required: \[dry\]"),
+        ({"audit": {"keep": 0}}, "every row would be deleted"),
+        ({"audit": {"max_rows": -1}}, "every row would be deleted"),
+        ({"approval": {"expires": 0}}, "nothing could be approved"),
         ({"roles": {"staff": {"rate": "60"}}}, "roles.staff.rate: '60' is not a rate"),
+        ({"roles": {"staff": {"quota": ""}}}, "'' is not a rate"),
         ({"approval": {"webhook": "chat.example"}}, "must start with http"),
         ({"oidc": {"issuer": "http://id.example", "audience": "a"}}, "https://"),
         ({"oidc": {"issuer": "https://id.example", "audience": "a", "roles": {"x": "owner"}}}, "no role 'owner'"),
@@ -75,6 +87,17 @@ async def test_doctor_finds_a_misspelled_pattern():
     async with governed(roles={"staff": {"allow": ["vault:*"], "deny": ["vault:brun"]}}) as bus:
         [finding] = [each for each in await bus.operate("doctor") if not each["ok"]]
     assert finding["subject"] == "roles.staff.deny" and "Did you mean 'vault:burn'" in finding["cause"]
+
+
+async def test_status_and_the_log_tell_of_each_pattern_that_matches_nothing(caplog):
+    wrong = ["vault:brun", "vault:torch", "valut:*", "tag:secrte", "tag:sec*", "*:brun"]
+    right = ["vault:burn", "vault:b*", "*:plans", "tag:secret", "vault://other/*"]
+    async with governed_port() as bus:
+        await bus.tools()
+        await edit(bus, roles={"staff": {"deny": wrong + right}})
+        notes = (await bus.operate("status"))["notes"]
+    assert notes == [f"roles.staff.deny: {each!r} matches nothing. See `toolbus doctor`." for each in wrong]
+    assert all(note in caplog.text for note in notes)
 
 
 async def test_standings():

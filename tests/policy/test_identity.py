@@ -8,9 +8,10 @@ from aiohttp import web as aioweb
 from aiohttp.test_utils import TestServer as Site
 from bus.rig import legacy, shake_hands, web
 from cryptography.hazmat.primitives.asymmetric import ec
-from policy.rig import governed, governed_port, token_for
+from policy.rig import edit, governed, governed_port, ran, token_for
 
 from toolbus.policy import oidc
+from toolbus.protocol.endpoint import Context
 from toolbus.protocol.errors import UsageError
 from toolbus.protocol.revisions import TOOL
 
@@ -73,6 +74,7 @@ async def test_no_token_can_pass_for_another_caller():
         for name, role, message in [
             ("Owner", "staff", "built-in"),
             ("client", "staff", "built-in"),
+            ("oidc", "staff", "built-in"),
             ("oidc:ann", "staff", "cannot name"),
             ("ann\n", "staff", "cannot name"),
             ("ann", "staff", "already"),
@@ -166,3 +168,31 @@ async def test_the_challenge_leads_a_client_to_the_issuer(issuer):
         assert found.json()["authorization_servers"] == [issuer.url]
         await issuer.site.close()
         assert await whoami(bus, issuer.token()) == 503
+
+
+async def test_an_edit_while_the_issuer_is_away_shuts_nobody_out(issuer):
+    async with governed_port(roles=ROLES, oidc=issuer.settings) as bus:
+        await whoami(bus, issuer.token())
+        await issuer.site.close()
+        await edit(bus, roles=ROLES, oidc=issuer.settings | {"roles": {"eng": "staff"}})
+        assert (await whoami(bus, issuer.token()))["roles"] == ["staff"]
+
+
+@pytest.mark.parametrize(("new_role", "calls"), [(None, ["look"]), ("other", ["look"]), ("staff", ["look", "burn"])])
+async def test_a_run_makes_no_call_once_its_token_is_gone(new_role, calls):
+    async with governed(roles={"staff": {"allow": ["*"]}, "other": {}}) as bus:
+
+        async def revoke(request, ctx, onward):
+            if request.target.id == "vault:look":
+                await bus.operate("token_revoke", name="ann")
+                if new_role:
+                    await token_for(bus, "ann", new_role)
+            return await onward(request, ctx)
+
+        bus.node.stages.custom = [revoke]
+        bus.node.road.compose(bus.node.config.settings, bus.node.stages)
+        ann, runner = await bus.node.governance.verify(await token_for(bus, "ann", "staff")), bus.node.agents.runner
+        steps = [{"id": "first", "tool": "vault:look"}, {"tool": "vault:burn", "needs": ["first"]}]
+        await runner.finish(id := await runner.start(Context(ann), {"name": "a", "steps": steps}, "", lambda _: {}))
+        assert ran() == calls
+        assert ("was revoked" in str(await bus.operate("run", id=id))) == (new_role != "staff")

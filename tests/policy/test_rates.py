@@ -59,3 +59,8 @@ async def test_a_later_part_can_add_a_check():
         bus.node.governance.add_limit(budget)
         bus.node.road.compose(bus.node.config.settings, bus.node.stages)
         assert await outcomes(bus, (ANN, "burn"), (ANN, "look"), (ANN, "look")) == "limited ok limited"
+
+
+async def test_two_quotas_over_one_period_count_a_call_once():
+    async with limited(rate="100/second; 9/day", quota="3/day") as bus:
+        assert await outcomes(bus, *[(ANN, "look")] * 4) == "ok ok ok limited"

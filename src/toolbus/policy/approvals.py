@@ -115,7 +115,7 @@ class Approvals:
                 raise UsageError(f"There is no approval {id[:100]!r}. `toolbus approvals` lists those that wait.")
             if row.state not in (("pending",) if yes else ("pending", "approved")):
                 raise UsageError(f"The approval {id} is already {row.state}.")
-            if yes and row.caller == approver.name and approver != OWNER:
+            if yes and approver != OWNER and _is_made_by(row, approver.name):
                 raise McpError(DENIED, "You may not approve your own call. Ask another approver.")
             change = {"state": "approved"} if yes else {"state": "denied", "arguments": None}
             update = approvals.update().where(this).values(decided_by=approver.name, reason=reason, **change)
@@ -125,8 +125,11 @@ class Approvals:
         return shown(row)
 
     async def withdraw(self, caller: str) -> None:
-        """End all that one caller has open."""
-        update = approvals.update().where(_OPEN, approvals.c.caller == caller)
+        """End all that one token has open, also for its own callers if it is a peer's."""
+        whose = (approvals.c.caller == caller) | (
+            sa.func.substr(approvals.c.caller, 1, len(caller) + 1) == f"{caller}:"
+        )
+        update = approvals.update().where(_OPEN, whose)
         await self._store.execute(update.values(state="denied", reason="The caller's token was revoked.", **_CLOSED))
 
     async def listed(self, everything: bool = False, limit: int = 1000) -> list[Json]:
@@ -142,6 +145,11 @@ class Approvals:
     async def count(self) -> int:
         [(waiting,)] = await self._store.rows(sa.select(sa.func.count()).where(_pending()))
         return int(waiting)
+
+
+def _is_made_by(row: sa.Row[Any], name: str) -> bool:
+    """A peer may put any name under its own."""
+    return bool(row.caller == name or (name in row.via and row.caller.startswith(f"{name}:")))
 
 
 def _pending() -> sa.ColumnElement[bool]:

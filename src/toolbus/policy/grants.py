@@ -9,6 +9,7 @@ from toolbus.catalog.entry import Entry
 from toolbus.catalog.index import Catalog, Sees
 from toolbus.policy.patterns import Patterns, condition
 from toolbus.policy.settings import Role
+from toolbus.policy.tokens import Tokens
 from toolbus.protocol.endpoint import Caller, Channel, Context, Handler, Request
 from toolbus.protocol.errors import McpError, ToolError, UsageError
 from toolbus.protocol.messages import object_param
@@ -106,8 +107,8 @@ def _stem(uri: str) -> str:
 class Grants:
     """`unknown` makes the error for a request whose target does not exist."""
 
-    def __init__(self, catalog: Catalog, unknown: Callable[[Request, Caller], McpError]) -> None:
-        self._catalog, self._unknown = catalog, unknown
+    def __init__(self, catalog: Catalog, tokens: Tokens, unknown: Callable[[Request, Caller], McpError]) -> None:
+        self._catalog, self._tokens, self._unknown = catalog, tokens, unknown
         self.configure({}, {})
 
     def configure(self, roles: Mapping[str, Role], aliases: Mapping[str, str]) -> None:
@@ -143,7 +144,12 @@ class Grants:
             _check_conditions(verdict, entry, object_param(request.params, "arguments"))
         if request.method == LISTEN:
             ctx = replace(ctx, channel=_Screened(ctx.channel, partial(self._sees_uri, caller)))
-        return onward(request, ctx)
+        return onward(request, ctx) if caller.only is None else self._for_an_agent(request, ctx, onward)
+
+    async def _for_an_agent(self, request: Request, ctx: Context, onward: Handler) -> Json:
+        """A run shows no token with its calls, and may go on long after the one that started it."""
+        await self._tokens.require(ctx.caller)
+        return await onward(request, ctx)
 
     def _sees_uri(self, caller: Caller, uri: str) -> bool:
         sees, entry = self.sees(caller), self._catalog.find(RESOURCE, uri)

@@ -4,7 +4,7 @@ import asyncio
 import html
 import logging
 import time
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -35,8 +35,16 @@ def _compiled(rules: Sequence[str | Rule], aliases: Mapping[str, str], at: str) 
 
 
 class Holding:
-    def __init__(self, settings: PolicySettings, aliases: Mapping[str, str], approvals: Approvals) -> None:
-        self._settings, self._approvals = settings.approval, approvals
+    """`recheck` raises if a call that has waited would not be let in now."""
+
+    def __init__(
+        self,
+        settings: PolicySettings,
+        aliases: Mapping[str, str],
+        approvals: Approvals,
+        recheck: Callable[[Request, Context], Awaitable[None]],
+    ) -> None:
+        self._settings, self._approvals, self._recheck = settings.approval, approvals, recheck
         if not (self._settings.webhook or "http://").startswith(("http://", "https://")):
             raise UsageError("approval.webhook must start with http:// or https://.")
         whose = {name: (role.approve, f"roles.{name}.approve") for name, role in settings.roles.items()}
@@ -66,6 +74,7 @@ class Holding:
                 task.add_done_callback(self._announcing.discard)
         if row.state == "pending":
             await self._wait(row, ctx)
+            await self._recheck(request, ctx)
         row, may_run = await self._approvals.take(row.id)
         if not may_run:
             raise _refusal(row)

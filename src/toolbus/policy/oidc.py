@@ -43,6 +43,11 @@ class Issuer:
         self._fetching = asyncio.Lock()
         self._known: dict[bytes, tuple[Caller, float]] = {}
 
+    def keep_keys_of(self, earlier: "Issuer") -> None:
+        """Or an edit made while the issuer is away would shut everyone out."""
+        if (earlier.settings.issuer, earlier.settings.jwks_url) == (self.settings.issuer, self.settings.jwks_url):
+            self._keys, self._fetched_at = earlier._keys, earlier._fetched_at
+
     async def holder(self, token: str, digest: bytes) -> Caller | None:
         if (known := self._known.get(digest)) and time.time() < known[1]:
             return known[0]

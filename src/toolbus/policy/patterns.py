@@ -1,20 +1,25 @@
 """Patterns that name things on the bus, and the JSON Schemas that put conditions on their arguments."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from toolbus.catalog.entry import Entry
-from toolbus.protocol.errors import UsageError
+from toolbus.catalog.versions.keywords import CONSTRAINTS, PLAIN, with_children
+from toolbus.protocol.errors import UsageError, did_you_mean
 from toolbus.protocol.revisions import RESOURCE, TEMPLATE
 from toolbus.protocol.schema import Schema
 
 TAG = "tag:"
-_KEYWORDS = {
+_ON_ARGUMENTS = {
     *("properties", "patternProperties", "additionalProperties", "unevaluatedProperties", "propertyNames"),
     *("required", "dependentRequired", "dependentSchemas", "minProperties", "maxProperties"),
     *("allOf", "anyOf", "oneOf", "not", "if", "const", "enum", "$ref"),
 }
+_CHECKS = CONSTRAINTS - {"format"}
+_HARMLESS = {"title", "description", "examples", "$comment", "$schema", "$defs", "definitions"}
+# Each of these is about one type of value, and lets a value of any other type pass.
+_FOR_ONE_TYPE = PLAIN - {"type", "enum", "const"}
 
 
 def wildcard(pattern: str) -> str:
@@ -50,10 +55,36 @@ class Patterns:
 
 
 def condition(schema: dict[str, Any], where: str) -> Schema:
-    # JSON Schema ignores a keyword that it does not know, so a condition made only of such would let all pass.
-    if not schema.keys() & _KEYWORDS:
-        raise UsageError(f"{where} would accept any arguments. Write {{properties: {{NAME: ...}}, required: [NAME]}}.")
     try:
-        return Schema(schema)
+        compiled = Schema(schema)
     except ValueError as error:
         raise UsageError(f"{where} is not a JSON Schema: {str(error).partition(chr(10))[0]}") from None
+    if loophole := next(_loopholes(schema), None):
+        raise UsageError(f"{where} {loophole}")
+    return compiled
+
+
+def _loopholes(schema: dict[str, Any]) -> Iterator[str]:
+    """JSON Schema lets pass whatever it is not told to refuse, so in a condition each slip is a grant."""
+    if not schema.keys() & _ON_ARGUMENTS:
+        yield "would accept any arguments. Write {properties: {NAME: ...}, required: [NAME]}."
+    yield from _idle_keywords(schema)
+    named = schema.get("properties", {})
+    if named and "required" not in schema:
+        fix = f"Add `required: [{', '.join(named)}]`, or `required: []` if that is what you mean"
+        yield f"would accept a call that leaves its arguments out. {fix}."
+    for name, rule in named.items():
+        if isinstance(rule, dict) and rule.keys() & _FOR_ONE_TYPE and not rule.keys() & {"type", "enum", "const"}:
+            yield f"would accept any {name!r} of another type. Give it a `type`."
+
+
+def _idle_keywords(schema: Any) -> list[str]:
+    if not isinstance(schema, dict):
+        return []
+    found = [
+        f"has {keyword!r}, which checks nothing.{did_you_mean(keyword, _CHECKS)}"
+        for keyword in schema
+        if keyword not in _CHECKS | _HARMLESS
+    ]
+    with_children(schema, lambda child, _: found.extend(_idle_keywords(child)))
+    return found

@@ -123,9 +123,13 @@ class Rates:
     def _spending(self, limits: list[Limit], caller: str) -> Callable[[sa.Connection], None]:
         def spend(connection: sa.Connection) -> None:
             """From all of them, or else from none."""
-            for limit in limits:
+            # Limits on the same calls over the same period share a count, so the lowest stands for them all.
+            lowest = {
+                f"{limit.key(caller)} {limit.item.multiples} {limit.item.GRANULARITY.name}": limit
+                for limit in sorted(limits, key=lambda limit: -limit.item.amount)
+            }
+            for key, limit in lowest.items():
                 ends = limit.period_end(time.time())
-                key = f"{limit.key(caller)} {limit.item.multiples} {limit.item.GRANULARITY.name}"
                 renewed = {"ends": ends, "used": sa.case((quotas.c.ends < ends, 1), else_=quotas.c.used + 1)}
                 insert = self._store.insert(quotas).values(key=key, ends=ends, used=1)
                 upsert = insert.on_conflict_do_update(index_elements=["key"], set_=renewed)

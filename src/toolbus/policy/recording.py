@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from itertools import count, islice
 from random import Random
@@ -88,9 +89,11 @@ class Recorder:
     def intend(self, request: Request, ctx: Context, onward: Handler) -> Awaitable[Json]:
         row, entry = _row.get(), request.target
         row[_SENT_TO] = entry.id
-        if not entry.read_only or request.method == LISTEN:
+        if not entry.read_only or request.method == LISTEN or row[_OUTCOME]:
             if request.method == LISTEN:  # A subscription may last for ever, so its start is what is recorded.
                 row[_OUTCOME] = "ok"
+            elif row[_OUTCOME]:  # Its caller hung up, and it is sent all the same, for the sake of its idempotency key.
+                row[_OUTCOME] = "unknown"
             row[_TOOL] = entry.id
             try:
                 self._journal.append(encode(row) + b"\n")
@@ -122,6 +125,13 @@ class Recorder:
         if sent:
             return OutcomeUnknown(f"The call was sent, but its result is withheld, as {self.problem}.")
         return Unavailable(f"Calls are refused, as {self.problem}.")
+
+    def is_ready(self) -> bool:
+        """Whether calls would be taken. A node that gets no calls recovers by being asked this."""
+        if self.problem:
+            with suppress(McpError):
+                self._recover()
+        return not self.problem
 
     def _recover(self) -> None:
         try:

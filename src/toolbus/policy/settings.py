@@ -58,6 +58,10 @@ class ApprovalSettings:
     webhook: str | None = None
     """An address that gets a POST for each new request, without its arguments."""
 
+    def __post_init__(self) -> None:
+        if self.expires <= 0:
+            raise ValueError("expires must be above 0, or nothing could be approved")
+
 
 @dataclass(frozen=True)
 class AuditSettings:
@@ -67,6 +71,10 @@ class AuditSettings:
     """Past this many rows, the oldest go."""
     values: bool = False
     """Whether to record arguments' values in place of their keyed hashes."""
+
+    def __post_init__(self) -> None:
+        if self.keep <= 0 or self.max_rows <= 0:
+            raise ValueError("keep and max_rows must be above 0, or every row would be deleted. Give a large amount")
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ _Hit = tuple[str, int, int, bool]
 
 class SharedWindows:
     def __init__(self, address: str) -> None:
-        self._count = Redis.from_url(address).register_script(_COUNT)
+        self._count = Redis.from_url(address, socket_timeout=None).register_script(_COUNT)
         self._waiting: dict[asyncio.Future[float], _Hit] = {}
         self._sender: asyncio.Task[None] | None = None
 

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from toolbus.policy.times import moment
 from toolbus.protocol.endpoint import Caller
-from toolbus.protocol.errors import Unavailable, UsageError, did_you_mean
+from toolbus.protocol.errors import DENIED, McpError, Unavailable, UsageError, did_you_mean
 from toolbus.protocol.wire import Json
 from toolbus.store.database import Store
 from toolbus.store.policy_tables import marks, tokens
@@ -22,6 +22,7 @@ PREFIX = "toolbus_"
 _AGING, _STALE = 0.4, 0.9
 _STORE_PATIENCE = 5
 _NAME = re.compile(r"\w[\w.@+-]{0,99}")  # No colon: callers from an issuer or a peer have one.
+_HOLDER = "toolbus/token"  # The claim that names a caller's token. It stays with a run, and a peer's caller has it too.
 _MARK = marks.c.name == "tokens"
 
 
@@ -32,22 +33,29 @@ def digest(token: str) -> bytes:
 class Tokens:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._holders: dict[bytes, tuple[Caller, float]] = {}
+        self._holders: dict[bytes | str, tuple[Caller, float]] = {}  # By digest, and by name.
         self._mark: str | None = None
         self._read_at = float("-inf")
         self._reading: asyncio.Task[None] | None = None
 
-    async def holder(self, digest: bytes) -> Caller | None:
-        """Raises `McpError` if the store cannot say that the token is still good."""
+    async def holder(self, key: bytes | str) -> Caller | None:
+        """By a token's digest or name. Raises `McpError` if the store cannot say that the token is still good."""
         now = time.monotonic()
-        if digest not in self._holders:  # Another process may have just made it.
+        if key not in self._holders:  # Another process may have just made it.
             await self._read_since(now)
         elif now - self._read_at > _STALE:
             await self._read_since(now - _STALE)
         elif now - self._read_at > _AGING:
             self._start_reading()
-        caller, expires = self._holders.get(digest, (None, 0))
+        caller, expires = self._holders.get(key, (None, 0))
         return caller if time.time() < expires else None
+
+    async def require(self, caller: Caller) -> None:
+        """For what outlasts the request that showed a token: that token, or a new one with its roles, must be good."""
+        if isinstance(name := caller.claims.get(_HOLDER), str):
+            now = await self.holder(name)
+            if now is None or not {*caller.roles} <= {*now.roles}:
+                raise McpError(DENIED, f"The token of {name} has expired or was revoked.")
 
     async def _read_since(self, moment: float) -> None:
         try:
@@ -67,16 +75,17 @@ class Tokens:
         [(mark,)] = await self._store.rows(sa.select(marks.c.value).where(_MARK))
         if mark != self._mark:
             self._holders = {
-                row.digest: (Caller(row.name, tuple(row.roles)), row.expires or float("inf"))
+                key: (Caller(row.name, tuple(row.roles), claims={_HOLDER: row.name}), row.expires or float("inf"))
                 for row in await self._store.rows(sa.select(tokens))
+                for key in (row.digest, row.name)
             }
         self._mark, self._read_at = mark, began
 
     async def create(self, name: str, roles: Sequence[str], lifetime: float | None = None) -> str:
         if not _NAME.fullmatch(name):
             raise UsageError(f"{name[:100]!r} cannot name a token. Use up to 100 letters, digits and . @ + - _")
-        if name.casefold() in ("owner", "client"):
-            raise UsageError(f"The name {name!r} belongs to a built-in caller. Choose another.")
+        if name.casefold() in ("owner", "client", "oidc"):  # A peer named `oidc` could name its callers as JWTs do.
+            raise UsageError(f"The name {name!r} belongs to built-in callers. Choose another.")
         token, now = PREFIX + secrets.token_urlsafe(32), time.time()
         expires = None if lifetime is None else now + lifetime
         row = {"name": name, "digest": digest(token), "roles": list(roles), "created": now, "expires": expires}

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -16,6 +16,19 @@ from toolbus.protocol.wire import Json
 
 Limit = Annotated[int, Field(ge=1, le=10_000)]
 Reason = Annotated[str, Field(max_length=2000)]
+Outcome = Literal[
+    "ok",
+    "error",
+    "failed",
+    "cancelled",
+    "unavailable",
+    "unknown",
+    "denied",
+    "not_found",
+    "invalid",
+    "limited",
+    "waiting",
+]
 RowId = Annotated[int, Field(ge=0, lt=2**63)]
 
 
@@ -51,7 +64,7 @@ class Oversight(Part):
         ctx: Context,
         caller: str | None = None,
         tool: str | None = None,
-        outcome: str | None = None,
+        outcome: Outcome | None = None,
         trace: str | None = None,
         since: datetime | None = None,
         until: datetime | None = None,

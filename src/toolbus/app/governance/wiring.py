@@ -1,23 +1,25 @@
 """Putting the configuration's policy on the road, and the issuer's metadata on the HTTP face."""
 
-from collections.abc import Awaitable, Iterator
+import logging
+from collections.abc import Awaitable
 from functools import partial
 from typing import TYPE_CHECKING
 
 from toolbus.app.governance.access import Access
 from toolbus.app.governance.oversight import Oversight
+from toolbus.app.governance.strays import patterns_in, strays
 from toolbus.app.settings import Config, Settings
 from toolbus.bus.resolve import named
+from toolbus.bus.validate import validate
 from toolbus.policy.approvals import Approvals
 from toolbus.policy.audit import Audit
 from toolbus.policy.grants import CLIENT, Grants
 from toolbus.policy.holding import Holding
-from toolbus.policy.patterns import TAG, Patterns
-from toolbus.policy.settings import Rule
+from toolbus.policy.patterns import TAG
 from toolbus.policy.tokens import Tokens
-from toolbus.protocol.endpoint import OWNER, Caller, Context, Handler, Middleware, Request
-from toolbus.protocol.errors import McpError, UsageError, did_you_mean
-from toolbus.protocol.revisions import KINDS, TOOL
+from toolbus.protocol.endpoint import OWNER, Caller, Context, Handler, Middleware, Request, chain
+from toolbus.protocol.errors import McpError, UsageError
+from toolbus.protocol.revisions import KINDS
 from toolbus.protocol.wire import Json
 from toolbus.server.asgi import HttpError, Receive, Scope, Transmit, respond
 
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     from toolbus.app.node import Node
     from toolbus.app.serving import Service
     from toolbus.policy.rates import Rates
+
+log = logging.getLogger("toolbus.policy")
 
 
 class Governance(Access, Oversight):
@@ -39,15 +43,15 @@ class Governance(Access, Oversight):
         node, settings = self.node, config.settings
         if not hasattr(self, "trail"):
             self.named, self.requests = Tokens(node.store), Approvals(node.store)
-            self.grants = Grants(node.catalog, self._unknown)
+            self.grants = Grants(node.catalog, self.named, self._unknown)
             self.trail = await Audit.open(node.store, node.state.directory("journal"))
-        if "tag" in settings.servers and any(pattern.startswith(TAG) for _, pattern in _patterns(settings)):
+        if "tag" in settings.servers and any(pattern.startswith(TAG) for _, pattern in patterns_in(settings)):
             raise UsageError("A pattern that starts with `tag:` means a tag. Rename the server that is called `tag`.")
         earlier = self.grants.roles
         self.grants.configure(settings.roles, settings.aliases)
         for kind in KINDS if self.grants.roles != earlier else ():
             node.listeners.changed(kind)
-        self._holding = Holding(settings, settings.aliases, self.requests)
+        self._holding = Holding(settings, settings.aliases, self.requests, self._recheck)
         self._apply_issuer(settings)
         stages, recorder = node.stages, self.trail.recorder
         stages.rate, stages.approve = self._limiting(settings), self._holding if self._holding.rules else None
@@ -55,6 +59,8 @@ class Governance(Access, Oversight):
         stages.permit, stages.sees = self.grants.permit, self.grants.sees
         self.trail.configure(settings.audit)
         self.requests.lifetime, self.requests.keep = settings.approval.expires, settings.audit.keep
+        for note in self._stray_notes() if self._service else ():  # Nobody asks for the status after an edit.
+            log.warning("%s", note)
 
     def add_limit(self, check: Middleware) -> None:
         """Put one more check, such as a budget, after the rate limits. A later part calls this in each `apply`."""
@@ -64,9 +70,20 @@ class Governance(Access, Oversight):
     def _unknown(self, request: Request, caller: Caller) -> McpError:
         return self.node.road.resolve.unknown(*named(request), caller)
 
+    async def _recheck(self, request: Request, ctx: Context) -> None:
+        """While a call waited, its token may have ended, its role been edited, or its tool changed or been held."""
+
+        async def passed(again: Request, ctx: Context) -> Json:
+            request.target = again.target
+            return {}
+
+        await self.named.require(ctx.caller)
+        again = Request(request.method, request.params | {"name": request.target.id})  # An alias may have moved.
+        await chain([self.node.road.resolve, self.grants.permit, validate], passed)(again, ctx)
+
     def _limiting(self, settings: Settings) -> Middleware | None:
-        roles = settings.roles.values()
-        if not (settings.rates or any(role.rate or role.quota or role.rates or role.shared_rate for role in roles)):
+        given = [(role.rate, role.quota, role.shared_rate, role.rates or None) for role in settings.roles.values()]
+        if not settings.rates and all(limit is None for limits in given for limit in limits):
             return None
         from toolbus.policy.rates import Rates, limits_of
 
@@ -80,7 +97,9 @@ class Governance(Access, Oversight):
         if settings.oidc:
             from toolbus.policy.oidc import Issuer
 
-            self.issuer = Issuer(settings.oidc, settings.roles)
+            earlier, self.issuer = self.issuer, Issuer(settings.oidc, settings.roles)
+            if earlier:
+                self.issuer.keep_keys_of(earlier)
         else:
             self.issuer = None
         self._set_challenge()
@@ -111,25 +130,21 @@ class Governance(Access, Oversight):
         ]
         return [each for each in troubles if each]
 
+    def _stray_notes(self) -> list[str]:
+        return [f"{at}: {cause}" for at, cause in strays(self.node.config.settings, self.node.catalog)]
+
     async def report(self) -> Json:
         try:
             waiting = await self.requests.count()
         except McpError as error:
             return {"notes": [error.message, *self._troubles()]}
         notes = [f"Calls that wait for approval: {waiting}. See `toolbus approvals`."] if waiting else []
-        return {"approvals": waiting, "notes": notes + self._troubles()}
+        return {"approvals": waiting, "notes": notes + self._troubles() + self._stray_notes()}
 
     async def examine(self) -> list[Json]:
-        """A misspelled pattern silently guards nothing."""
-        settings, catalog = self.node.config.settings, self.node.catalog
-        findings = [{"subject": "audit", "ok": False, "cause": each} for each in self._troubles()]
-        for at, pattern in _patterns(settings):
-            patterns = Patterns([pattern], settings.aliases, at)
-            entries = [each for kind in ([TOOL] if at.endswith("approve") else KINDS) for each in catalog.entries(kind)]
-            if pattern != "*" and "/" not in pattern and not any(each in patterns for each in entries):
-                cause = f"{pattern!r} matches nothing.{did_you_mean(pattern, (each.id for each in entries))}"
-                findings.append({"subject": at, "ok": False, "cause": cause})
-        return findings
+        found = [("audit", each) for each in self._troubles()]
+        found += strays(self.node.config.settings, self.node.catalog, suggest=True)
+        return [{"subject": subject, "ok": False, "cause": cause} for subject, cause in found]
 
     async def close(self) -> None:
         if self._holding:
@@ -140,11 +155,3 @@ class Governance(Access, Oversight):
 
 def _both(first: Middleware, second: Middleware, request: Request, ctx: Context, onward: Handler) -> Awaitable[Json]:
     return first(request, ctx, lambda request, ctx: second(request, ctx, onward))
-
-
-def _patterns(settings: Settings) -> Iterator[tuple[str, str]]:
-    """Every pattern in the configuration, after the key that it is under."""
-    owners = [("", settings), *((f"roles.{name}.", role) for name, role in settings.roles.items())]
-    for at, owner in owners:
-        for key in ("allow", "deny", "when", "approve", "rates"):
-            yield from ((at + key, each.tool if isinstance(each, Rule) else each) for each in getattr(owner, key, ()))
