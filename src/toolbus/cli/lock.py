@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from toolbus.cli.oversight import exactly
 from toolbus.cli.reaching import HERE, Json, Where, operate
 from toolbus.cli.showing import note, say, show_json
 
@@ -19,7 +20,7 @@ def _show(changes: list[Any]) -> None:
         if change.get("breaks"):
             lines.append(f"    It breaks {', '.join(change['breaks'])}.")
         for line in lines:
-            say(line.replace("\n", r"\n"))  # A tool's name must not pass for a line of ours.
+            say(exactly(line))
 
 
 def lock(

@@ -46,13 +46,13 @@ def approvals(
     for each in found:
         caller, by = " via ".join([each["caller"], *each["via"]]), each["decided_by"]
         state = f"expires {each['expires']}" if each["state"] == "pending" else each["state"]
-        say(_exactly(f"{each['id']}  {caller}  {each['tool']}  {state}{f' ({by})' if by else ''}"))
+        say(exactly(f"{each['id']}  {caller}  {each['tool']}  {state}{f' ({by})' if by else ''}"))
         for name, value in (each["arguments"] or {}).items():
-            say(_exactly(f"    {encode(name).decode()}: {encode(value).decode()}"))
+            say(exactly(f"    {encode(name).decode()}: {encode(value).decode()}"))
 
 
-def _exactly(text: str) -> str:
-    """An approver must see every character, the invisible ones too."""
+def exactly(text: str) -> str:
+    """Whoever says yes to a text must see every character of it, the invisible ones too."""
     return "".join(dumps(each)[1:-1] if not each.isprintable() or _is_filler(each) else each for each in text)
 
 

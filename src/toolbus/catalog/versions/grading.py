@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Literal, TypedDict
 
-from toolbus.catalog.versions.keywords import Path, rewritten, texts
+from toolbus.catalog.versions.keywords import Path, rewritten, split
 from toolbus.catalog.versions.narrowing import narrowings
 from toolbus.protocol.wire import Json, canonical, encode
 
@@ -13,6 +13,7 @@ Tools = Mapping[str, Json]  # Definitions by name.
 GRADES: tuple[Grade, ...] = ("compatible", "reworded", "new", "breaking")
 MAX_DIFFERENCES = 50
 _SCHEMAS = ("inputSchema", "outputSchema")
+_REWRITTEN: tuple[Grade, str] = "compatible", "its schema is written differently"
 _TRUSTED_HINTS = ("readOnlyHint", "idempotentHint")  # Grants and retries rely on these.
 # What to say of a narrowing, and of one that is found going from the new schema back to the old.
 _SAID = {
@@ -60,7 +61,7 @@ def graded(name: str, old: Json | None, new: Json | None) -> Change | None:
     else:
         claims = [hint for hint in _TRUSTED_HINTS if _hints(new).get(hint) and not _hints(old).get(hint)]
         try:
-            found = list(dict.fromkeys(_differences(old, new))) or [("compatible", "its schema is written differently")]
+            found = list(dict.fromkeys(_differences(old, new))) or [_REWRITTEN]
         except RecursionError:
             found = [("breaking", "its schema is nested too deeply to compare")]
     found.sort(key=lambda each: -GRADES.index(each[0]))
@@ -85,14 +86,13 @@ def _differences(old: Json, new: Json) -> Iterator[tuple[Grade, str]]:
         elif before is None or after is None:
             yield "breaking", f"the output schema was {'added' if before is None else 'removed'}"
         else:
-            yield from _reshaped(before, after, output=field == "outputSchema")
-            yield from (("reworded", what) for what in _rewordings(before, after))
+            (old_shape, old_texts), (new_shape, new_texts) = split(before), split(after)
+            if not same(old_shape, new_shape):
+                yield from list(_reshaped(old_shape, new_shape, output=field == "outputSchema")) or [_REWRITTEN]
+            yield from (("reworded", what) for what in _rewordings(old_texts, new_texts))
 
 
 def _reshaped(old: Json, new: Json, output: bool) -> Iterator[tuple[Grade, str]]:
-    old, new = (rewritten(each, lambda path, text: {}) for each in (old, new))
-    if same(old, new):
-        return
     narrower, wider = narrowings(old, new), narrowings(new, old)
     told = {(place, detail) for place, kind, detail in narrower if kind == "limit"}
     gone = {each.place for each in narrower if each.kind == "removed"}
@@ -103,14 +103,16 @@ def _reshaped(old: Json, new: Json, output: bool) -> Iterator[tuple[Grade, str]]
                 yield "compatible" if widens and not output else "breaking", f"{subject.strip()} {said.format(detail)}"
 
 
-def _rewordings(old: Json, new: Json) -> Iterator[str]:
-    before, after = texts(old), texts(new)
-    still_said = _sayings(after)
+def _rewordings(before: dict[Path, Json], after: dict[Path, Json]) -> Iterator[str]:
+    still_said = None
     for path, text in before.items():
-        # Text that has only moved, as into `$defs`, is not reworded.
-        moved = {keyword: value for keyword, value in text.items() if encode([keyword, value]) in still_said}
-        place = "".join(f"{step}." for step in path if step != "properties") or "the schema's "
-        yield from _edits(place[:200], text, moved | after.get(path, {}))
+        if not text.keys() <= (now := after.get(path, {})).keys():
+            # Text that has only moved, as into `$defs`, is not reworded.
+            still_said = _sayings(after) if still_said is None else still_said
+            now = dict(pair for pair in text.items() if encode(pair) in still_said) | now
+        if text or now:
+            place = "".join([f"{step}." for step in path if step != "properties"]) or "the schema's "
+            yield from _edits(place[:200], text, now)
 
 
 def _sayings(found: dict[Path, Json]) -> set[bytes]:
@@ -126,6 +128,11 @@ def _edit(what: str, old: Any, new: Any) -> str:
     return f"{what} was removed" if new is None else f"{what} is now {encode(new).decode()}"
 
 
+def is_only_reworded(change: Change) -> bool:
+    grades = [each["grade"] for each in change["differences"]]
+    return {*grades} == {"reworded"} and len(grades) < MAX_DIFFERENCES
+
+
 def with_text_of(locked: Json, live: Json) -> Json:
     """The live definition's schemas, saying nothing that the locked one does not."""
     with suppress(RecursionError):
@@ -134,7 +141,7 @@ def with_text_of(locked: Json, live: Json) -> Json:
 
 
 def _with_text_of(locked: Json, live: Json) -> Any:
-    known = texts(locked)
+    _, known = split(locked)
     approved = _sayings(known)
 
     def text_for(path: Path, text: Json) -> Json:

@@ -12,6 +12,7 @@ _HOLD = {
     *("items", "prefixItems", "additionalItems", "contains", "additionalProperties", "propertyNames"),
     *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "unevaluatedItems", "unevaluatedProperties"),
 }
+_HOLDERS = _HOLD | _HOLD_BY_NAME
 # By the type of value that they apply to.
 LOWER = {"number": ("minimum", "exclusiveMinimum"), "string": ("minLength",), "array": ("minItems",)}
 UPPER = {"number": ("maximum", "exclusiveMaximum"), "string": ("maxLength",), "array": ("maxItems",)}
@@ -22,17 +23,12 @@ PLAIN = {
     *("type", "enum", "const", "required", "properties", "additionalProperties", "items"),
     *(keyword for table in (LOWER, UPPER, EXACT) for keywords in table.values() for keyword in keywords),
 }
-CONSTRAINTS = (PLAIN | _HOLD | _HOLD_BY_NAME) - {"$defs", "definitions"}
+CONSTRAINTS = (PLAIN | _HOLDERS) - {"$defs", "definitions"}
 CONSTRAINTS |= {"dependentRequired", "minContains", "maxContains", "$ref", "$dynamicRef", "$recursiveRef"}
 _NOT_TEXT = CONSTRAINTS | {
     *("$defs", "definitions", "$schema", "$id", "$anchor", "$dynamicAnchor", "$recursiveAnchor"),
     *("default", "discriminator", "x-mcp-header"),
 }
-
-
-def text_of(schema: Json) -> Json:
-    """Its own descriptions, titles and examples, and any keyword that we do not know: a model reads them all."""
-    return {keyword: value for keyword, value in schema.items() if keyword not in _NOT_TEXT}
 
 
 def with_children(schema: Json, change: Callable[[Any, Path], Any]) -> Json:
@@ -48,21 +44,28 @@ def with_children(schema: Json, change: Callable[[Any, Path], Any]) -> Json:
     return {keyword: changed(keyword, value) for keyword, value in schema.items()}
 
 
-def texts(schema: Any) -> dict[Path, Json]:
-    """The text of every schema in it, by path."""
+def split(schema: Any) -> tuple[Any, dict[Path, Json]]:
+    """It without any text, and the text of every schema in it, by path."""
     found: dict[Path, Json] = {}
 
     def note(path: Path, text: Json) -> Json:
         found[path] = text
-        return text
+        return {}
 
-    rewritten(schema, note)
-    return found
+    return rewritten(schema, note), found
 
 
 def rewritten(schema: Any, text_for: Callable[[Path, Json], Json], path: Path = ()) -> Any:
-    """A copy in which every schema has the text that `text_for` gives for its path and its present text."""
+    """A copy in which every schema has the text that `text_for` gives for its path and its present text.
+
+    Text is descriptions, titles and examples, and any keyword that we do not know: a model reads them all.
+    """
     if not isinstance(schema, dict):
         return schema
-    copy = with_children(schema, lambda child, way: rewritten(child, text_for, path + way))
-    return {keyword: value for keyword, value in copy.items() if keyword in _NOT_TEXT} | text_for(path, text_of(schema))
+    shape: Json = {}
+    text: Json = {}
+    for keyword, value in schema.items():
+        (shape if keyword in _NOT_TEXT else text)[keyword] = value
+    if not _HOLDERS.isdisjoint(shape):
+        shape = with_children(shape, lambda child, way: rewritten(child, text_for, path + way))
+    return shape | text_for(path, text)

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec.json
 
 from toolbus.catalog.intake import definitions
-from toolbus.catalog.versions.grading import Change, Tools, changes, with_text_of
+from toolbus.catalog.versions.grading import Change, Tools, changes, is_only_reworded, with_text_of
 from toolbus.protocol.errors import UsageError
 from toolbus.protocol.revisions import TOOL
 from toolbus.protocol.wire import Json, decode, encode
@@ -67,5 +67,5 @@ class Lock:
             if change["grade"] in ("new", "breaking"):
                 served.pop(name, None)
             else:
-                served[name] = with_text_of(locked[name], live[name])
+                served[name] = locked[name] if is_only_reworded(change) else with_text_of(locked[name], live[name])
         return list(served.values()), found
