@@ -131,6 +131,14 @@ async def test_no_secret_is_stored_in_the_clear_or_shown(provider, configured, h
     assert not [secret for secret in [*provider.issued, CLIENT_SECRET] if secret in str([shown, kept])]
 
 
+async def test_a_key_in_a_servers_address_stays_out_of_the_log(provider, configured, caplog):
+    caplog.set_level(logging.ERROR, "aiohttp.access")  # That is the provider's own.
+    caplog.set_level(logging.DEBUG)
+    async with Bus.from_config(configured(url=f"{provider.url}?key=hunter2")) as bus:
+        assert (await bus.operate("login", server="docs"))["url"]
+    assert "hunter2" not in caplog.text
+
+
 async def test_an_outage_does_not_lose_the_sign_in(provider, configured):
     async with Bus.from_config(configured()) as bus:
         await sign_in(bus, "docs")

@@ -1,8 +1,10 @@
 """The OAuth flows, which are the official SDK's. It is slow to import, so this module is loaded only to run one."""
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from urllib.parse import urlsplit
 
 import httpx2
@@ -19,10 +21,15 @@ _FIXES = {
     "resource_mismatch": "If that is as it should be, set `login.resource`",
     "issuer_not_listed": "If that is as it should be, set `login.issuer`",
 }
+# httpx2 logs addresses whole, and a server's may hold a key. The program's other requests are logged as ever.
+_in_flow = ContextVar("in_flow", default=False)
+for _name in ("httpx2", "httpcore2.http11"):
+    logging.getLogger(_name).addFilter(lambda record: not _in_flow.get())
 
 
 @contextmanager
 def _explained() -> Iterator[None]:
+    outer = _in_flow.set(True)
     try:
         yield
     except oauth.PreRegistrationRequiredError as error:
@@ -34,6 +41,8 @@ def _explained() -> Iterator[None]:
         fix = _FIXES.get(getattr(error, "reason", ""))
         message = ". ".join(filter(None, [*said, fix])) or "The settings under `login` do not suit this server"
         raise Failed(message, needs_person=isinstance(error, oauth.AuthorizationRequiredError)) from None
+    finally:
+        _in_flow.reset(outer)
 
 
 class _Storage:
