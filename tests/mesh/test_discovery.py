@@ -1,11 +1,13 @@
 import asyncio
+import signal
 
 import httpx2
 import pytest
 from mesh.parts import lists, node, replica, started, token_for, who
-from support import until
+from support import PATIENCE, until
 
 from toolbus import Server
+from toolbus.mesh.shared_leases import SharedLeases
 from toolbus.protocol.errors import UsageError
 
 SHOP = "shop:who", "shop:hold", "shop:ask"
@@ -112,3 +114,24 @@ async def test_every_node_sees_a_server_come_and_go_and_keeps_it_while_redis_is_
             await other.operate("register", name="shop", url=url, lease=1)
             for each in (one, other, late):
                 await until(lambda each=each: lists(each))
+
+
+async def test_leases_stand_still_while_redis_hangs(cluster, redis):
+    async with started(replica("a")) as [url], node("a", cluster) as bus:
+        await bus.operate("register", name="shop", url=url, lease=2)
+        redis.process.send_signal(signal.SIGSTOP)
+        await until(lambda: bus.node.cluster.leases.problem)  # That takes as long as the lease.
+        assert await who(bus) == ["a"]
+        redis.process.send_signal(signal.SIGCONT)
+        await bus.node.cluster.leases.sync()
+        assert await lists(bus, *SHOP)
+        await until(lambda: lists(bus))
+
+
+async def test_following_redis_ends_at_whatever_moment_it_is_told_to(redis, monkeypatch):
+    monkeypatch.setattr("toolbus.mesh.leases._LOOK_EVERY", 0)
+    for turns in range(30):
+        await (leases := SharedLeases(redis.url, "bus", lambda: asyncio.sleep(0))).sync()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        assert (await asyncio.wait([asyncio.create_task(leases.close())], timeout=PATIENCE))[0]

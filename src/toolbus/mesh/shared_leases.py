@@ -18,19 +18,19 @@ _PATIENCE = 2.0
 # One round trip writes, expires and reads. A renewal leaves the version alone, so a quiet cluster reads nothing.
 _EXCHANGE = """
 local values, ends, state = KEYS[1], KEYS[2], KEYS[3]
-local known, fresh, was_cut_off = ARGV[1], ARGV[2], ARGV[3] == '1'
+local known, fresh = ARGV[1], ARGV[2]
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local changed = redis.call('HSETNX', state, 'epoch', fresh) == 1
 
--- Time in which nobody could renew does not count.
+-- Time in which nobody could renew does not count. Only a newcomer cannot tell that from an empty cluster.
 local silence = now - (redis.call('HGET', state, 'heard') or now)
-if was_cut_off and silence > 1000 then
+if known ~= '' and silence > 1000 then
   for _, key in ipairs(redis.call('ZRANGE', ends, 0, -1)) do redis.call('ZINCRBY', ends, silence, key) end
 end
 redis.call('HSET', state, 'heard', now)
 
-for at = 4, #ARGV, 3 do
+for at = 3, #ARGV, 3 do
   local key, value, lease = ARGV[at], ARGV[at + 1], tonumber(ARGV[at + 2])
   redis.call('ZADD', ends, now + lease, key)
   if lease > 0 and redis.call('HGET', values, key) ~= value then
@@ -55,7 +55,8 @@ class SharedLeases(Leases):
     def __init__(self, address: str, bus: str, on_change: Callable[[], Awaitable[None]]) -> None:
         super().__init__(on_change)
         try:
-            self._redis = Redis.from_url(address)
+            # Its own timeout uses `wait_for`, which on Python 3.11 can swallow a cancellation.
+            self._redis = Redis.from_url(address, socket_timeout=None)
         except ValueError:
             raise UsageError("cluster.redis must look like redis://:password@host:6379/0.") from None
         self._script = self._redis.register_script(_EXCHANGE)
@@ -83,7 +84,7 @@ class SharedLeases(Leases):
         return changed
 
     async def _run(self, changes: Changes) -> tuple[bytes, bytes, list[bytes]]:
-        arguments: list[bytes | str | int] = [self._version, os.urandom(8).hex(), int(bool(self.problem))]
+        arguments: list[bytes | str | int] = [self._version, os.urandom(8).hex()]
         for key, value in changes.items():
             arguments += [key, encode(value), int(value["lease"] * 1000) if value else 0]
         epoch, version, flat = await self._script(self._keys, arguments)
