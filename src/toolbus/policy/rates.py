@@ -1,30 +1,31 @@
 """The `rate` stage. A limit over less than a day is counted in memory or Redis; a quota, in the store."""
 
-import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 from limits import RateLimitItem, parse_many
-from limits.aio.storage import MemoryStorage, RedisStorage
+from limits.aio.storage import MemoryStorage
 from limits.aio.strategies import FixedWindowRateLimiter, MovingWindowRateLimiter
-from limits.errors import StorageError
 
 from toolbus.policy.patterns import Patterns
 from toolbus.policy.settings import PolicySettings
 from toolbus.protocol.endpoint import Context, Handler, Request
-from toolbus.protocol.errors import LIMITED, McpError, Unavailable, UsageError
+from toolbus.protocol.errors import LIMITED, McpError, UsageError
 from toolbus.protocol.revisions import CALL
 from toolbus.protocol.wire import Json
 from toolbus.store.database import Store
 from toolbus.store.policy_tables import quotas
 
+if TYPE_CHECKING:
+    from toolbus.policy.shared_windows import SharedWindows
+
 _DAY = 86400
 _LARGEST_MOVING = 1000  # A moving window remembers every call in it, so a larger limit gets a fixed one.
-_REDIS_PATIENCE = 2
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Rates:
     def __init__(self, store: Store, redis: str | None) -> None:
         self._store, self.redis = store, redis
         self.limits: Sequence[Limit] = ()
-        storage = MemoryStorage() if redis is None else _redis(redis)
+        self._shared, storage = _shared_windows(redis) if redis else None, MemoryStorage()
         self._moving, self._fixed = MovingWindowRateLimiter(storage), FixedWindowRateLimiter(storage)
 
     def __call__(self, request: Request, ctx: Context, onward: Handler) -> Awaitable[Json]:
@@ -102,8 +103,10 @@ class Rates:
         for limit in limits:
             if limit.is_quota:
                 lasting.append(limit)
-            else:
-                await (self._hit(limit, caller) if self.redis is None else self._hit_shared(limit, caller))
+            elif self._shared is None:
+                await self._hit(limit, caller)
+            elif wait := await self._shared.hit(limit.item, limit.key(caller), limit.item.amount <= _LARGEST_MOVING):
+                raise limit.refusal(time.time() + wait)
         if lasting and request.method == CALL:
             await self._store.write(self._spending(lasting, caller))
         return await onward(request, ctx)
@@ -112,13 +115,6 @@ class Rates:
         window, key = self._moving if limit.item.amount <= _LARGEST_MOVING else self._fixed, limit.key(caller)
         if not await window.hit(limit.item, key):
             raise limit.refusal((await window.get_window_stats(limit.item, key)).reset_time)
-
-    async def _hit_shared(self, limit: Limit, caller: str) -> None:
-        try:
-            async with asyncio.timeout(_REDIS_PATIENCE):
-                await self._hit(limit, caller)
-        except (StorageError, TimeoutError):
-            raise Unavailable("This call has a rate limit, and Redis, which counts it, cannot be reached.") from None
 
     def _spending(self, limits: list[Limit], caller: str) -> Callable[[sa.Connection], None]:
         def spend(connection: sa.Connection) -> None:
@@ -139,5 +135,7 @@ class Rates:
         return spend
 
 
-def _redis(address: str) -> RedisStorage:
-    return RedisStorage(f"async+{address}", implementation="redispy", wrap_exceptions=True, key_prefix="toolbus:rate")
+def _shared_windows(address: str) -> "SharedWindows":
+    from toolbus.policy.shared_windows import SharedWindows
+
+    return SharedWindows(address)
