@@ -49,18 +49,6 @@ async def test_quotas_survive_a_restart_and_follow_the_calendar(monkeypatch):
     assert await on(3, 1, 1) == "ok"
 
 
-async def test_a_later_part_can_add_a_check():
-    async def budget(request, ctx, onward):
-        if request.target.id == "vault:burn":
-            raise McpError(LIMITED, "Too dear.")
-        return await onward(request, ctx)
-
-    async with limited(rate="2/hour") as bus:
-        bus.node.governance.add_limit(budget)
-        bus.node.road.compose(bus.node.config.settings, bus.node.stages)
-        assert await outcomes(bus, (ANN, "burn"), (ANN, "look"), (ANN, "look")) == "limited ok limited"
-
-
 async def test_two_quotas_over_one_period_count_a_call_once():
     async with limited(rate="100/second; 9/day", quota="3/day") as bus:
         assert await outcomes(bus, *[(ANN, "look")] * 4) == "ok ok ok limited"

@@ -106,6 +106,8 @@ ROUTES = {
     ("find", "a peer's list"): as_peer("tools/list"),
     ("find", "list"): lambda bus, who: ask(bus, who, "tools/list"),
     ("find", "API list"): lambda bus, who: operate(bus, who, "tools", server="vault"),
+    ("find", "browse"): lambda bus, who: operate(bus, who, "browse", query="burn"),
+    ("find", "describe"): lambda bus, who: operate(bus, who, "describe", id="incinerate"),
     ("find", "search"): lambda bus, who: operate(bus, who, "search", query="burn a shelf"),
     ("find", "search_tools"): lambda bus, who: finder(bus, who, "search_tools", query="burn a shelf"),
     ("find", "did you mean"): lambda bus, who: suggestion(call(bus, who, "vault:burnn"), "vault:burn"),

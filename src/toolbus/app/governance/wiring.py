@@ -1,8 +1,6 @@
 """Putting the configuration's policy on the road, and the issuer's metadata on the HTTP face."""
 
 import logging
-from collections.abc import Awaitable
-from functools import partial
 from typing import TYPE_CHECKING
 
 from toolbus.app.governance.access import Access
@@ -17,7 +15,7 @@ from toolbus.policy.grants import CLIENT, Grants
 from toolbus.policy.holding import Holding
 from toolbus.policy.patterns import TAG
 from toolbus.policy.tokens import Tokens
-from toolbus.protocol.endpoint import OWNER, Caller, Context, Handler, Middleware, Request, chain
+from toolbus.protocol.endpoint import OWNER, Caller, Context, Middleware, Request, chain
 from toolbus.protocol.errors import McpError, UsageError
 from toolbus.protocol.revisions import KINDS
 from toolbus.protocol.wire import Json
@@ -61,11 +59,6 @@ class Governance(Access, Oversight):
         self.requests.lifetime, self.requests.keep = settings.approval.expires, settings.audit.keep
         for note in self._stray_notes() if self._service else ():  # Nobody asks for the status after an edit.
             log.warning("%s", note)
-
-    def add_limit(self, check: Middleware) -> None:
-        """Put one more check, such as a budget, after the rate limits. A later part calls this in each `apply`."""
-        stages = self.node.stages
-        stages.rate = partial(_both, stages.rate, check) if stages.rate else check
 
     def _unknown(self, request: Request, caller: Caller) -> McpError:
         return self.node.road.resolve.unknown(*named(request), caller)
@@ -151,7 +144,3 @@ class Governance(Access, Oversight):
             await self._holding.close()
         if hasattr(self, "trail"):
             await self.trail.close()
-
-
-def _both(first: Middleware, second: Middleware, request: Request, ctx: Context, onward: Handler) -> Awaitable[Json]:
-    return first(request, ctx, lambda request, ctx: second(request, ctx, onward))
