@@ -1,11 +1,12 @@
 """The admin API: `POST /api/NAME` runs the operation of that name, with a JSON object of its arguments."""
 
 import asyncio
+from time import perf_counter
 
 from toolbus.app.operations import Operations
 from toolbus.protocol import messages
 from toolbus.protocol.endpoint import Context
-from toolbus.protocol.errors import INVALID_PARAMS, McpError, UsageError
+from toolbus.protocol.errors import INVALID_PARAMS, McpError, OutcomeUnknown, UsageError
 from toolbus.protocol.revisions import TOOLBUS_VERSION
 from toolbus.protocol.wire import MAX_MESSAGE
 from toolbus.server.asgi import HttpError, Receive, Scope, Transmit, read_body, respond
@@ -13,6 +14,7 @@ from toolbus.server.exchange import Exchange
 from toolbus.server.front import Line
 from toolbus.server.gate import Gate
 from toolbus.telemetry.errors import reported
+from toolbus.telemetry.logs import Sampled, traceparent
 
 _STATUS = {"invalid": 400, "not_found": 404, "denied": 403, "limited": 429, "unavailable": 503}
 
@@ -22,6 +24,7 @@ class Api:
 
     def __init__(self, operations: Operations, gate: Gate) -> None:
         self._operations, self._gate = operations, gate
+        self._log = Sampled("toolbus.api")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Transmit) -> None:
         headers, name = dict(scope["headers"]), scope["path"].rpartition("/")[2]
@@ -38,6 +41,8 @@ class Api:
             Exchange(receive, send, headers, self._gate),
             b"text/event-stream" in headers.get(b"accept", b""),
         )
+        traceparent.set(ctx.trace)
+        began = perf_counter()
         work = asyncio.ensure_future(self._operations(name, ctx, arguments))
         exchange.on_hang_up = work.cancel
         if streams:
@@ -47,11 +52,13 @@ class Api:
             result = await work
             await exchange.finish(messages.response(0, result) if streams else {} if result is None else result)
         except asyncio.CancelledError:
-            if not exchange.closed:
-                raise
-            await exchange.finish(None)
+            stopping = OutcomeUnknown("Outcome unknown: the node stopped before this had ended.")
+            await exchange.finish(None if exchange.closed else stopping.reply(0), 503)
         except Exception as error:
             failure = _as_mcp(error)
+            if self._log.wanted():
+                about = {"operation": name[:100], "caller": ctx.caller.name, "outcome": failure.outcome}
+                self._log.write("an operation failed", **about, ms=round((perf_counter() - began) * 1000, 2))
             await exchange.finish(failure.reply(0), _STATUS.get(failure.outcome, 502))
 
 

@@ -37,8 +37,8 @@ class Exporter:
     def __init__(self, service: str, settings: OtelSettings | None) -> None:
         about = {"service.name": os.environ.get("OTEL_SERVICE_NAME") or service}
         self._provider = TracerProvider(resource=Resource.create(about), id_generator=_Ids())
-        address = settings and settings.endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
-        sender = OTLPSpanExporter(address, headers=settings and settings.headers, timeout=PATIENCE)
+        address = settings.endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces" if settings else None
+        sender = OTLPSpanExporter(address, headers=settings.headers if settings else None, timeout=PATIENCE)
         self._provider.add_span_processor(BatchSpanProcessor(sender))
         self._tracer = self._provider.get_tracer("toolbus", TOOLBUS_VERSION)
 

@@ -10,7 +10,7 @@ from toolbus.protocol.wire import Json
 from toolbus.telemetry.logs import Sampled, trace_id
 
 # The histogram's upper bounds, in microseconds: 0.1 ms to 500 s.
-BOUNDS = tuple(step * 10**power for power in range(7) for step in (100, 200, 500))
+BOUNDS: tuple[int, ...] = tuple(step * 10**power for power in range(7) for step in (100, 200, 500))
 SECONDS_KEPT = 3600
 Tally = list[int]  # A count for each bound, one for what is slower, and then the sum of their microseconds.
 

@@ -1,8 +1,9 @@
 """A node's counts and state in Prometheus's format. It is all worked out for each scrape, and never for a call."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate
+from typing import Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -14,7 +15,7 @@ from toolbus.telemetry.traffic import BOUNDS, Tally, Traffic, added, calls_in
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 _EDGES = [*(str(bound / 1e6) for bound in BOUNDS), "+Inf"]
-_SERVER_GAUGES = {
+_SERVER_GAUGES: dict[str, tuple[str, Callable[[Json], float]]] = {
     "up": ("Whether the server is running.", lambda server: server["state"] == "running"),
     "copies": ("Its running instances.", lambda server: server["copies"]),
     "active_calls": ("Its calls in flight.", lambda server: server["active"]),
@@ -29,7 +30,7 @@ def _family(
     name: str,
     meaning: str,
     labels: list[str],
-    values: Mapping[tuple[str, ...], float] | Mapping[tuple[str, str], int],
+    values: Mapping[Any, float],
 ) -> Metric:
     family = kind(f"toolbus_{name}", meaning, labels=labels)
     for key, value in values.items():

@@ -23,6 +23,12 @@ const PAGES = {
 let me, frame, leaving = new AbortController();
 const may = (needs = "anyone") => STANDINGS.indexOf(me.standing) >= STANDINGS.indexOf(needs);
 
+// Drawing anew would lose a click that has begun, or text that someone is copying.
+let isPressed = false;
+addEventListener("pointerdown", (event) => (isPressed = Boolean(event.target.closest("button, a"))));
+for (const type of ["pointerup", "pointercancel", "contextmenu"]) addEventListener(type, () => (isPressed = false));
+const isInUse = () => !getSelection().isCollapsed && getSelection().anchorNode.parentElement?.closest("td, pre");
+
 /** What a page is given. All that it loads or watches ends when it is left. */
 class Page {
   may = may;
@@ -40,11 +46,11 @@ class Page {
     const look = async () => {
       const turn = ++asked;
       const data = await load();
-      if (turn === asked && last !== (last = JSON.stringify(data))) draw(data);
+      if (turn === asked && !(last && isPressed) && last !== (last = JSON.stringify(data))) draw(data);
     };
     const keepLooking = async () => {
       if (this.signal.aborted) return;
-      if (!document.hidden) await look().then(() => complain(), (error) => this.signal.aborted || complain(error));
+      if (!document.hidden && !isInUse()) await look().then(() => complain(), (error) => this.signal.aborted || complain(error));
       setTimeout(keepLooking, pause);
     };
     await look();
@@ -75,7 +81,7 @@ function drawFrame() {
       return h("a", { href: `#/${name}` }, picture, title, name === "approvals" && waiting);
     });
   frame = { links, waiting, trouble: h("div.trouble"), main: h("main", { tabindex: -1 }) };
-  const who = h("div.who", h("strong", me.name), h("span.quiet", me.roles.join(", ")));
+  const who = h("div.who", h("strong", me.name), h("span.quiet", me.standing === "owner" ? "Full access" : me.roles.join(", ")));
   const side = h(
     "header.side",
     h("div.brand", h("img", { src: "console/icon.svg", alt: "" }), "toolbus"),

@@ -16,7 +16,7 @@ const PAST = {
 };
 
 function request(page, asked, decided) {
-  const reason = h("input.grow", { placeholder: "Reason, which the caller is told (optional)", "aria-label": "Reason", maxlength: 2000 });
+  const reason = h("input.grow", { placeholder: "Reason for the caller (optional)", "aria-label": "Reason", maxlength: 2000 });
   const decide = (verdict) => async () => {
     await operate(verdict, { id: asked.id, reason: reason.value || null });
     fill(actions, badge(verdict === "approve" ? "approved" : "denied"));

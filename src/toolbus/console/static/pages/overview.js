@@ -7,7 +7,7 @@ import { count, counted, duration, short } from "../parts/format.js";
 import { badge, block, button, card, confirm, dialog, empty, heading, health, link, notice, select, table } from "../parts/ui.js";
 
 const SPANS = [["60", "Last minute"], ["300", "Last 5 minutes"], ["900", "Last 15 minutes"], ["3600", "Last hour"]];
-const AT_FIRST = 25;
+const [AT_FIRST, MOST_NOTES] = [25, 20];
 
 function charts({ points, step, calls, errors, p50, p95 }) {
   const times = points.map((point) => point.at);
@@ -20,7 +20,7 @@ function charts({ points, step, calls, errors, p50, p95 }) {
       series: [{ name: "p95", values: of("p95"), tone: "warn" }, { name: "median", values: of("p50"), tone: "busy" }],
     },
     {
-      title: "Errors", figure: count(errors), caption: calls ? `${short((100 * errors) / calls)}% of calls` : "", format: rate,
+      title: "Errors", figure: count(errors), caption: calls ? `${Number(((100 * errors) / calls).toPrecision(2))}% of calls` : "", format: rate,
       series: [{ name: "errors", values: of("errors", step), tone: "bad", area: true }],
     },
   ].map((each) => chart({ ...each, times }));
@@ -73,7 +73,7 @@ export default async function (page) {
     const showAll = () => ((most = Infinity), draw([status, traffic]));
     const running = rows.filter((server) => server.state === "running").length;
     fill(about, `${running} of ${counted(rows.length, "server")} running · ${counted(rows.reduce((sum, each) => sum + each.tools, 0), "tool")} · version ${status.version}`);
-    fill(notes, status.notes.map((note) => notice(note, "warn")));
+    fill(notes, status.notes.slice(0, MOST_NOTES).map((note) => notice(note, "warn")));
     fill(graphs, charts(traffic));
     fill(
       servers,

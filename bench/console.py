@@ -1,0 +1,140 @@
+"""How long the console's pages take on a large bus and on one a hundredth of its size, and what counting a call costs.
+
+A page's time runs from the change of address until it is drawn in headless Chromium. It is the median of nine visits.
+"""
+
+import argparse
+import asyncio
+import logging
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from playwright.async_api import async_playwright
+
+from toolbus import Bus
+from toolbus.app.serving import Service
+from toolbus.console import mount
+from toolbus.protocol.endpoint import Caller, Context, Request, chain
+from toolbus.protocol.revisions import CALL, TOOL
+from toolbus.server.settings import HttpSettings
+from toolbus.telemetry import logs
+
+FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+TOOLS_A_SERVER = 100
+SERVER = f"""
+from toolbus import Server
+
+server, words = Server("up"), "read write list search file issue branch message calendar invoice".split()
+
+def echo(text: str) -> str:
+    return text
+
+for n in range({TOOLS_A_SERVER}):
+    server.add_tool(echo, name=f"tool{{n}}", description=f"{{words[n % 10]}} a {{words[n // 10]}}")
+"""
+VISIT = """async (where) => {
+    const began = performance.now(), old = document.querySelector(".page");
+    location.hash = where;
+    await new Promise((done) => new MutationObserver((_, observer) => {
+        const page = document.querySelector(".page:not([aria-busy])");
+        if (page && page !== old) observer.disconnect(), done();
+    }).observe(document.body, {subtree: true, attributes: true}));
+    await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+    if (document.querySelector("[role=alert]")) throw new Error(document.querySelector("[role=alert]").textContent);
+    return performance.now() - began;
+}"""
+
+
+async def answer(request, ctx):
+    return {}
+
+
+async def record(bus, rows):
+    """Put calls through the audit's own stages, and return the processor's microseconds for each."""
+    entries, stages = bus.node.catalog.entries(TOOL), bus.node.stages
+    road, callers = chain([stages.record, stages.intend], answer), [Caller(f"caller{n}") for n in range(47)]
+    began = time.thread_time()
+    for n in range(rows):
+        await road(
+            Request(CALL, {"arguments": {"text": "hi"}}, 1, entries[n * 7 % len(entries)]), Context(callers[n % 47])
+        )
+    return (time.thread_time() - began) / rows * 1e6
+
+
+@asynccontextmanager
+async def served(folder, tools):
+    (folder / "up.py").write_text(SERVER)
+    servers = {f"up{n}": {"python": f"{folder / 'up.py'}:server"} for n in range(tools // TOOLS_A_SERVER)}
+    os.environ["TOOLBUS_HOME"] = str(folder / str(tools))
+    async with Bus.from_config(
+        {"servers": servers, "roles": {"narrow": {"allow": ["*:tool1*", "*:tool2*", "*:tool3*"]}}}
+    ) as bus:
+        service = Service(bus.node, HttpSettings(port=0))
+        mount(service)
+        async with service.open():
+            await bus.tools()
+            yield bus, service
+
+
+async def pages(browser, bus, service):
+    [row] = await bus.operate("audit", limit=1)
+    visits = {
+        "overview": "overview",
+        "catalog": "catalog",
+        "a search": "catalog?query=search+the+calendar",
+        "a tool": "catalog?id=up0:tool7",
+        "calls": "calls",
+        "a caller's calls": "calls?caller=caller3",
+        "a server's calls": "calls?tool=up0:*",
+        "no call": "calls?tool=absent:*",
+        "a rare outcome": "calls?outcome=denied",
+        "a trace": f"trace?id={row['trace']}",
+        "access": "access?role=narrow",
+    } | {name: name for name in ("runs", "approvals", "cluster", "market")}
+    page = await browser.new_page()
+    await page.goto(service.console_link())
+    await page.locator(".page:not([aria-busy])").wait_for()
+    times = {name: [] for name in visits}
+    for _ in range(9):
+        for name, where in visits.items():
+            times[name].append(await page.evaluate(VISIT, f"#/{where}"))
+    await page.close()
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+async def counting(bus):
+    recorder, best = bus.node.governance.trail.recorder, {}
+    ways = {"on": recorder.on_end, "off": lambda request, ctx, outcome, micros: None}
+    for _ in range(10):
+        for name, recorder.on_end in ways.items():
+            best[name] = min(best.get(name, 1e9), await record(bus, 5000))
+    return best["on"] - best["off"]
+
+
+async def main(folder, tools, rows):
+    os.environ["TOOLBUS_SEMANTIC"] = "off"
+    logs.log.setLevel("INFO")
+    logs.log.addHandler(logging.NullHandler())
+    logs.configure(file=folder / "log")
+    async with async_playwright() as playwright:
+        browser, times = await playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS), []
+        for share in (100, 1):
+            async with served(folder, tools // share) as (bus, service):
+                await record(bus, rows // share)
+                times.append(await pages(browser, bus, service))
+                if share > 1:
+                    print(f"counting and logging a call: {await counting(bus):.2f} us")
+    for name, small in times[0].items():
+        print(f"{name:17} {small:6.1f} ms small, {times[1][name]:6.1f} ms large: {times[1][name] / small:.1f}x")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    with tempfile.TemporaryDirectory() as scratch:
+        asyncio.run(main(Path(scratch), 10_000, parser.parse_args().rows))
