@@ -38,9 +38,8 @@ class Model:
             return reply, {"error": {"message": "The script says no."}}
         text, calls = (reply, []) if isinstance(reply, str) else (None, reply if isinstance(reply, list) else [reply])
         calls = [(f"call{len(self.requests)}-{n}", *call) for n, call in enumerate(calls)]
-        return 200, {"id": "r", "model": "m", "usage": USAGE} | (_anthropic if "/messages" in path else _openai)(
-            text, calls
-        )
+        form = _anthropic if "/messages" in path else _responses if "/responses" in path else _openai
+        return 200, {"id": "r", "model": "m", "usage": USAGE} | form(text, calls)
 
 
 def _openai(text, calls):
@@ -55,6 +54,16 @@ def _openai(text, calls):
     message = {"role": "assistant", "content": text} | ({"tool_calls": made} if made else {})
     choice = {"index": 0, "message": message, "finish_reason": "tool_calls" if made else "stop"}
     return {"object": "chat.completion", "created": 1, "choices": [choice]}
+
+
+def _responses(text, calls):
+    made = [
+        {"type": "function_call", "id": f"fc_{id}", "call_id": id, "name": name, "arguments": json.dumps(given)}
+        for id, name, given in calls
+    ]
+    content = [{"type": "output_text", "text": text, "annotations": []}]
+    words = {"type": "message", "id": "msg_1", "role": "assistant", "content": content}
+    return {"object": "response", "created_at": 1, "status": "completed", "output": made or [words]}
 
 
 def _anthropic(text, calls):

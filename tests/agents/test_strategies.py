@@ -108,7 +108,7 @@ async def test_a_workflow_may_replan(world, model):
 
 @pytest.mark.parametrize(
     "start",
-    [[("work_stepwise", {"reason": "Complex."})], [plan(("s", "shop:stock", {})), "It is down."], ["no", "no", "no"]],
+    [[("work_stepwise", {"reason": "Complex."})], [plan(("s", "shop:stock", {})), "It is down."], ["{", "", "{no}"]],
     ids=["complex", "failed", "malformed"],
 )
 async def test_auto_goes_stepwise(world, model, start):

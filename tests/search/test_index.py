@@ -93,7 +93,8 @@ def test_boost_is_added_to_a_scale_where_the_best_match_is_one():
         ("sky:forecast", 1),
         ("zoo:feed", 0.25),
     ]
-    assert ids("chart", 1, boost={"charts:radar_chart": 0.2}) == ["charts:radar_chart"]
+    assert ids("chart", 1, boost={"charts:radar_chart": 1}) == ["charts:radar_chart"]
+    assert ids("chart", 2, boost={"charts:radar_chart": 0.5}) == [*ids("chart", 1), "charts:radar_chart"]
 
 
 def test_a_rebuilt_index_sees_a_changed_tool_and_the_old_one_does_not():

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from toolbus.orchestration.journal import Journal, Record
-from toolbus.orchestration.run import SUMMARY
+from toolbus.orchestration.run import IN_DOUBT, SUMMARY
 from toolbus.protocol.errors import UsageError
 from toolbus.protocol.results import error_result, text_result
 from toolbus.protocol.wire import Json
@@ -39,7 +39,9 @@ class Decision:
         """The record that it answers, or a `UsageError`."""
         asking = [each["step"] for each in waiting(journal)]
         if not asking:
-            raise UsageError(f"Nothing in the run {journal.run!r} waits for a decision.")
+            raise UsageError(
+                f"Nothing in the run {journal.run!r} waits for a decision. See: toolbus runs {journal.run}"
+            )
         if (key := self.step or (asking[0] if len(asking) == 1 else None)) not in asking:
             raise UsageError(f"Say which step this is about, with --step. These wait: {', '.join(asking)}.")
         record = journal.records[str(key)]
@@ -50,7 +52,12 @@ class Decision:
         return record
 
     def apply(self, journal: Journal) -> Record:
-        record = journal.change(self.subject(journal), question=None)
+        for each in journal.records.values():
+            if each.state == "running" and each.question:
+                journal.change(each, state="waiting", summary=IN_DOUBT)
+        record = self.subject(journal)
+        if (record.question, self.verdict) != ("outcome", "reject"):  # That leaves the doubt as it was.
+            journal.change(record, question=None)
         journal.decide(record.key, self.verdict, self.reason, self.by)
         if self.verdict == "reject":
             text = f"Rejected by {self.by}{f': {self.reason}' if self.reason else '.'}"

@@ -45,7 +45,7 @@ class AgentServer:
             return error_result(str(error))
 
     async def _call(self, name: str, arguments: Json, meta: Json, ctx: Context) -> Json:
-        from toolbus.orchestration.run import RUN
+        from toolbus.orchestration.run import RUN, SKIPPED
 
         if len(ctx.caller.via) >= MAX_DEPTH:
             raise UsageError(f"Agents may call agents only {MAX_DEPTH} deep: {' -> '.join([*ctx.caller.via, name])}.")
@@ -69,8 +69,8 @@ class AgentServer:
         if meta.get(DETACH):
             return text_result(f"The run {id} has begun.") | {"_meta": {RUN: id}}
         await runner.finish(id)
-        result = _as_result(await runner.ledger.show(id))
-        return result | {"_meta": result.get("_meta", {}) | {RUN: id}}
+        result = _as_result(run := await runner.ledger.show(id))
+        return result | {"_meta": result.get("_meta", {}) | {RUN: id, SKIPPED: run["skipped"]}}
 
 
 def as_tool(agent: Definition) -> Json:

@@ -118,10 +118,12 @@ class Runner:
         self._require_room()
         await (journal := Journal(self._store, row.id, row.attempt + 1)).load()
         outcome = decode(row.outcome or b"{}")
-        for key in outcome.get("retry", ()):
-            if key in journal.records:
-                journal.change(journal.records[key], state="pending", outcome=None, summary="")
         decided = decision and decision.apply(journal)
+        for record in filter(None, map(journal.records.get, outcome.get("retry", ()))):
+            if record.question == "outcome":
+                journal.change(record, state="waiting", summary="It was sent before, and may have happened.")
+            else:
+                journal.change(record, state="pending", outcome=None, summary="")
         if not decision:
             journal.decide(None, "resume", outcome.get("error") or f"It was {state}.", ctx.caller.name)
         number = await self.ledger.claim(row)

@@ -84,6 +84,8 @@ class Work:
         except StepFailed as failure:
             if not self._agent.needs_model:
                 raise
+            approved = (step.tool for step in self._agent.workflow if step.approve)
+            self.run.guarded |= {self._box.named[TOOL.noun, name].id for name in approved}
             return await (await self._strategies()).recover(failure)
 
     async def _workflow(self) -> Any:

@@ -50,8 +50,9 @@ def ask(
 ) -> None:
     if not request:
         fail("Say what you want done, as in: toolbus ask 'what changed in this repository today?'")
-    given = {"request": " ".join(request), "id": id, "review": review, "environ": _environ()}
-    _follow(where, json, _environ(), lambda operations: operations("start_file", **given))
+    environ = _environ()
+    given = {"request": " ".join(request), "id": id, "review": review, "environ": environ}
+    _follow(where, json, environ, lambda operations: operations("start_file", **given))
 
 
 def resume(
@@ -79,12 +80,9 @@ def resume(
     environ = _environ()
 
     async def begin(operations: Operate) -> Any:
-        if not verdicts or (await operations("run", id=id))["state"] in ("stopped", "failed"):
-            run = await operations("resume", id=id, environ=environ)
-            if not (done or retry or reject):  # A yes is only ever to something that has been shown.
-                return run
-            while (await operations("run", id=id, wait=30))["state"] == "running":
-                pass
+        stale = (approve or edit) and (await operations("run", id=id))["state"] in ("stopped", "failed")
+        if stale or not verdicts:  # A yes is only ever to something that has been shown.
+            return await operations("resume", id=id, environ=environ)
         decision = {"verdict": verdicts[0], "step": step, "reason": reason, "value": value}
         return await operations("decide", id=id, environ=environ, **decision)
 

@@ -56,7 +56,7 @@ class Graph:
 
     def _problems(self, step: Step, tools: dict[str, Entry] | None) -> Iterator[str]:
         try:
-            templates.check(templates_of(step), self.plain)
+            templates.check_step(step, self.plain)
         except TemplateError as error:
             yield str(error)
         for id in self.needs[step.id]:
@@ -236,8 +236,7 @@ class Walk:
         first, last = tries[0], tries[-1]
         if last.state != "done":
             if not self._skips(step):
-                message = f"The step {first.key!r} ({last.tool}) failed: {last.text[:2000]}"
-                raise StepFailed(message, *(each.key for each in tries), *self._advice(first.key))
+                raise StepFailed(last.complaint, *(each.key for each in tries), *self._advice(first.key))
             self._run.skip(first.key, last.summary)
         return view(last)
 

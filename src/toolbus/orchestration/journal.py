@@ -40,7 +40,7 @@ class Record:
     tokens: list[int] = field(default_factory=lambda: [0, 0])  # In, and out.
     summary: str = ""  # The start of its result, its error, or a decision's reason.
     outcome: str | None = None  # The audit's word for how a call ended, or what was decided.
-    question: Question | None = None
+    question: Question | None = None  # While a write runs: what would be asked if the run stopped there.
     by: str | None = None
     about: str | None = None  # The key that a decision concerns.
     arguments: Any = None
@@ -50,6 +50,10 @@ class Record:
     def text(self) -> str:
         result = Result(self.result or {})
         return result.text or ("" if result.data is None else encode(result.data).decode())
+
+    @property
+    def complaint(self) -> str:
+        return f"The step {self.key.partition('~')[0]!r} ({self.tool}) failed: {self.text[:2000]}"
 
 
 _HOLD = runs.update().where(

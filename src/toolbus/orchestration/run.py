@@ -23,6 +23,8 @@ from toolbus.telemetry import activity
 
 OUTCOME = "toolbus/outcome"
 RUN = "toolbus/run"  # Names the run that a call to an agent starts, so that a repeat joins it.
+SKIPPED = "toolbus/skipped"  # In an agent's result, what its run skipped.
+IN_DOUBT = "The run stopped while this was in flight. It may or may not have happened."
 SUMMARY = 300
 
 
@@ -56,6 +58,7 @@ class Run:
     on_error: OnError
     skipped: dict[str, str] = field(default_factory=dict)  # Why, by key.
     calls: list[Record] = field(default_factory=list)  # Those that this attempt made.
+    guarded: set[str] = field(default_factory=set)  # Tools that a model may call only with a person's yes.
 
     def __post_init__(self) -> None:
         self._written: dict[bytes, Record] = {}
@@ -89,13 +92,13 @@ class Run:
         """Bring a step to `done` or `failed`. If it is `expendable`, nothing will try it again when it fails."""
         self._reached.add(record.key)
         if record.state in ("done", "failed"):
-            return record
+            return self._ended(record)
         if (entry := self.tools.get(str(record.tool)) or self.road.catalog.find(TOOL, str(record.tool))) is None:
             raise RunFailed(f"The step {record.key!r} needs {record.tool}, which no server has now.")
         if record.state == "waiting" and record.question != "approval":
             raise Paused
         if record.state == "running" and not _repeatable(entry):
-            self.wait(record, "outcome", "The run stopped while this was in flight. It may or may not have happened.")
+            self.wait(record, "outcome", IN_DOUBT)
         if record.state == "pending":
             self.journal.change(record, arguments=arguments)
             if self._written and (earlier := self._written.pop(signature(entry.id, arguments), None)):
@@ -109,10 +112,16 @@ class Run:
             self.wait(record, "approval", record.text)
         if record.outcome == "unknown" and not (_repeatable(entry) or expendable):
             self.wait(record, "outcome", record.summary)
+        return self._ended(record)
+
+    def _ended(self, record: Record) -> Record:
+        if (entry := self.tools.get(str(record.tool))) and entry.settings.builtin == "agents":
+            for each in (record.result.get("_meta") or {}).get(SKIPPED, ()):
+                self.skip(f"{record.key}/{each['step']}", each["reason"])
         return record
 
     def _needs_approval(self, entry: Entry) -> bool:
-        return any(
+        return entry.id in self.guarded or any(
             fnmatchcase(entry.id, each) or (each == "writes" and not entry.read_only) for each in self.how.approve
         )
 
@@ -120,13 +129,14 @@ class Run:
         self._spent += record.started is None
         if self._spent > (most := self.budget.steps or 0):
             raise RunFailed(f"The budget of {most} steps is spent. Raise `budget.steps`, or ask for less.")
-        self.journal.change(record, state="running", question=None, summary="", started=time.time(), ended=None)
+        doubt = None if _repeatable(entry) else "outcome"
+        self.journal.change(record, state="running", question=doubt, summary="", started=time.time(), ended=None)
         await self.journal.save()  # The intent: from here on, a crash leaves this step in doubt.
         self.ctx.progress({"progress": self._spent, "message": f"{record.key}: {entry.id}"})
         with activity.step(record.key, entry.id, self.ctx.trace) as span:
             result, outcome = await _send(self, record, entry, span.trace)
             span.outcome = outcome
-        self.journal.change(record, result=result, outcome=outcome, ended=time.time())
+        self.journal.change(record, result=result, outcome=outcome, question=None, ended=time.time())
         self.journal.change(record, state="done" if outcome == "ok" else "failed", summary=record.text[:SUMMARY])
         self.journal.save_soon()
         self.calls.append(replace(record))
@@ -139,7 +149,14 @@ class Run:
         return sorted((each for each in steps if each.state in ("done", "failed")), key=lambda each: each.ended or inf)
 
     def settle_writes(self) -> None:
-        """After a failed plan: if the next one has a write that this one made, it gets the first result."""
+        """After a failed plan: if the next one has a write that this one made, it gets the first result.
+
+        Nor may it get around a person's no, or repeat a write whose reply was lost.
+        """
+        for each in self.steps():
+            entry = self.tool(str(each.tool))
+            if each.outcome == "rejected" or (each.outcome == "unknown" and not (entry and _repeatable(entry))):
+                self.guarded.add(str(each.tool))
         writes = (each for each in self.steps() if each.outcome == "ok")
         self._written = {
             signature(str(each.tool), each.arguments): each

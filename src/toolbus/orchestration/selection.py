@@ -5,8 +5,9 @@ from itertools import zip_longest
 
 from toolbus.catalog.entry import Entry
 from toolbus.orchestration.learning import Learning
+from toolbus.orchestration.replies import Call, Mistake, arguments_for
 from toolbus.orchestration.run import Run, StepFailed
-from toolbus.orchestration.talk import Call, Mind, Mistake, Talk, arguments_for, offer
+from toolbus.orchestration.talk import Mind, Talk, offer
 from toolbus.protocol.wire import Json
 
 MAX_NEEDS = 8

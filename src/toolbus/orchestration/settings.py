@@ -60,7 +60,7 @@ def steps_from(data: Any, at: str = "steps") -> tuple[Step, ...]:
 class Orchestration:
     strategy: Literal["auto", "plan", "stepwise", "sequential", "parallel"] = "auto"
     fallback: OnError | None = None
-    """By default `replan` under `auto`, and otherwise `fail`."""
+    """By default `replan` under `auto` and `stepwise`, and otherwise `fail`."""
     review: bool = False
     """A person sees each plan before it runs."""
     approve: tuple[str, ...] = ()

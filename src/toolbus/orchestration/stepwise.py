@@ -11,9 +11,10 @@ from typing import Any
 from toolbus.catalog.entry import Entry
 from toolbus.orchestration.graph import together
 from toolbus.orchestration.journal import Record
+from toolbus.orchestration.replies import Call, Mistake, calls_in, unknown_tool
 from toolbus.orchestration.run import RunFailed, signature
 from toolbus.orchestration.selection import FIND, Selection, needs_in
-from toolbus.orchestration.talk import READ_ON, Answer, Call, Mind, Mistake, Talk, unknown_tool
+from toolbus.orchestration.talk import READ_ON, Answer, Mind, Talk
 
 State = Callable[[], Awaitable["State | None"]]
 SAME = 2  # How often a call may give the same result before another is taken for a loop.
@@ -33,22 +34,30 @@ class Stepwise:
         state: State | None = self._decide
         while state:
             state = await state()
-        for failures in self._failures.values():
-            self._run.skip(failures[-1].key, failures[-1].summary)
+        for failure in (failure for failures in self._failures.values() for failure in failures):
+            if self._run.on_error == "fail":  # The model has given up on it. A resumed run asks again.
+                raise RunFailed(failure.complaint, self._talk.key)
+            self._run.skip(failure.key, failure.summary)
         return self.output
 
     async def _decide(self) -> State | None:
         talk, selection = self._talk, self._selection
         text, calls = await talk.hear([*selection.offers(), *[FIND] * selection.partial, *self._answer.offers])
-        chosen, mistakes = [], []
+        chosen: list[tuple[Call, Entry, str]] = []
+        mistakes = []
         for index, call in enumerate(calls or [None], 1):
             try:
                 if call is None or call.name == Answer.NAME:
                     if len(calls) > 1:
                         raise Mistake("Give the final answer alone, once you have the other results.")
+                    if not call and any(self._run.tool(each.name) for each in calls_in(text)):
+                        raise Mistake("A call amid words is not made. Make it as a tool call, or answer without it.")
                     self.output = self._answer.accept(call or text)
                     return None
                 if entry := await self._understand(call, index):
+                    same = (other.arguments == call.arguments for other, its, _ in chosen if its is entry)
+                    if not entry.read_only and any(same):
+                        raise Mistake("This repeats a call of the same reply, so it was not made.")
                     chosen.append((call, entry, f"turn{talk.turn}.{index}"))
             except Mistake as mistake:
                 talk.tell(call, str(mistake))
@@ -93,6 +102,9 @@ class Stepwise:
         return self._observe
 
     async def _observe(self) -> State:
+        for _, entry, record in self._steps:  # A call can correct only what failed before it was chosen.
+            if record.state == "done" and entry.id in self._failures:
+                self._failures[entry.id] = [each for each in self._failures[entry.id] if each.outcome == "rejected"]
         for call, entry, record in self._steps:
             self._note(signature(entry.id, call.arguments), entry, record)
             edited = (
@@ -102,12 +114,13 @@ class Stepwise:
             )
             self._talk.tell(call, edited + ("" if record.state == "done" else "Error: ") + self._mind.shown(record))
             if record.state == "done":
-                self._failures.pop(entry.id, None)
                 continue
+            if record.outcome == "rejected":
+                self._run.guarded.add(entry.id)
             (failures := self._failures.setdefault(entry.id, [])).append(record)
             correctable = record.outcome in ("error", "invalid") and len(failures) <= self._run.how.corrections
             if self._run.on_error == "fail" and not correctable:
-                raise RunFailed(f"The step {record.key!r} ({entry.id}) failed: {record.text[:2000]}", record.key)
+                raise RunFailed(record.complaint, record.key)
         return self._decide
 
     def _note(self, call: bytes, entry: Entry, record: Record) -> None:

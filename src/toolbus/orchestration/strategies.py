@@ -9,17 +9,19 @@ from toolbus.catalog.entry import Entry
 from toolbus.orchestration.graph import Graph, Walk, checked, reviewed
 from toolbus.orchestration.journal import Record
 from toolbus.orchestration.learning import Learning
-from toolbus.orchestration.run import RunFailed, StepFailed
+from toolbus.orchestration.replies import Call, Mistake, arguments_for, calls_in
+from toolbus.orchestration.run import SUMMARY, RunFailed, StepFailed
 from toolbus.orchestration.selection import Selection
 from toolbus.orchestration.stepwise import Stepwise
-from toolbus.orchestration.talk import Answer, Call, Mind, Mistake, Talk, arguments_for, offer
+from toolbus.orchestration.talk import READ_ON, Answer, Mind, Talk, offer
 from toolbus.orchestration.templates import as_text
 from toolbus.protocol.errors import UsageError
 from toolbus.protocol.wire import Json
 
 MAX_PLANS = 3
 _TEXT = {"type": "string"}
-_STEP = {"id": _TEXT, "tool": _TEXT, "with": {"type": "object"}, "needs": {"type": "array", "items": _TEXT}}
+_ANY = {"type": "object", "additionalProperties": True}  # A server that enforces schemas may otherwise allow no key.
+_STEP = {"id": _TEXT, "tool": _TEXT, "with": _ANY, "needs": {"type": "array", "items": _TEXT}}
 _PLAN = offer(
     "submit_plan",
     "Submit every tool call that the request needs. `with` holds a step's arguments. To pass a result on, write "
@@ -66,11 +68,18 @@ class Strategies:
         if run.on_error != "replan" or number > MAX_PLANS:
             raise failure
         run.settle_writes()
+        undone = [each for each in run.journal.records.values() if each.key in failure.retry and each.tool]
+        before = {each.key for each in run.steps()}
         if not self._selection.chosen:
             await self._selection.begin()
         way = "go stepwise" if run.how.strategy == "auto" else "replan"
         run.journal.decide(f"@plan{number}", way, str(failure))
-        return await (self._stepwise() if way == "go stepwise" else self._planned(number))
+        output = await (self._stepwise() if way == "go stepwise" else self._planned(number))
+        made_good = {each.tool for each in run.steps() if each.state == "done" and each.key not in before}
+        for each in undone:
+            if each.tool not in made_good and "~" not in each.key:
+                run.skip(each.key, each.summary or "Its plan failed before it ran.")
+        return output
 
     async def _stepwise(self) -> Any:
         return await Stepwise(self._mind, self._selection, self._mind.task(self._run.steps())).finish()
@@ -78,7 +87,9 @@ class Strategies:
     async def _planned(self, number: int) -> Any:
         run, key = self._run, f"@plan{number}" if number > 1 else "@plan"
         make = partial(checked, run, plain=True, prefix=f"plan{number}." if number > 1 else "")
-        if (steps := await self._draft(key, make)) is None:
+        # A plan that may have begun is never drafted again, even if the tools have changed since.
+        steps = kept.arguments if (kept := run.journal.records.get(key)) else await self._draft(key, make)
+        if steps is None:
             return await self._stepwise()
         try:
             await Walk(run, await reviewed(run, key, steps, make), self._advise).all()
@@ -93,10 +104,8 @@ class Strategies:
         run, auto = self._run, self._run.how.strategy == "auto"
 
         def accept(said: Call | str) -> list[Json] | None:
-            if auto and isinstance(said, Call) and said.name == _STEPWISE["name"]:
-                run.journal.decide(
-                    key, "go stepwise", str(said.arguments.get("reason") or "The task is complex.")[:2000]
-                )
+            if auto and (reason := self._declines(said)):
+                run.journal.decide(key, "go stepwise", reason[:2000])
                 return None
             plan = arguments_for(_PLAN["name"], said)
             try:
@@ -113,6 +122,14 @@ class Strategies:
                 raise
             run.journal.decide(key, "go stepwise", str(failure))
             return None
+
+    def _declines(self, said: Call | str) -> str | None:
+        """Why there is no plan, unless the reply is an attempt at one."""
+        if isinstance(said, str):
+            return "The model answered in words." if said and "{" not in said else None
+        if said.name == _STEPWISE["name"]:
+            return str(said.arguments.get("reason") or "The task is complex.")
+        return "The model called a tool itself." if self._run.tool(said.name) else None
 
     async def _planning(self, key: str) -> str:
         run, chosen = self._run, self._selection.chosen
@@ -140,7 +157,14 @@ class Strategies:
             ask = f"The step {tries[-1].key} failed. If other arguments would work, call {entry.wire}. If not, say why."
 
         def accept(said: Call | str) -> Json | None:
-            return None if tries and isinstance(said, str) else arguments_for(entry.wire, said, entry.id)
+            if tries and isinstance(said, str) and not calls_in(said):
+                return None
+            arguments = arguments_for(entry.wire, said, entry.id)
+            for index, call in enumerate(talk.calls, 1):
+                if call.name != READ_ON["name"] and isinstance(said, Call) and call.raw != said.raw:
+                    asked = f"{call.name} {as_text(call.raw)}"[:SUMMARY]
+                    self._run.skip(f"{talk.key}.{index}", f"A step makes one call. The model also wanted: {asked}")
+            return arguments
 
         talk = Talk(self._mind, f"{key}/{len(tries)}", f"{self._mind.task(self._run.steps())}\n\n{ask}")
         try:

@@ -1,9 +1,7 @@
 """Talking with the model. Each reply is journaled, and a malformed one is sent back to be repaired."""
 
-import re
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -14,12 +12,20 @@ from pydantic_ai.tools import ToolDefinition
 
 from toolbus.orchestration.journal import Record
 from toolbus.orchestration.models import Choice
+from toolbus.orchestration.replies import (
+    Call,
+    Mistake,
+    arguments_for,
+    calls_in,
+    is_only_json,
+    unknown_tool,
+    without_thoughts,
+)
 from toolbus.orchestration.run import SUMMARY, Run, RunFailed, StepFailed
 from toolbus.orchestration.templates import as_text
-from toolbus.protocol.errors import did_you_mean
 from toolbus.protocol.results import Result
 from toolbus.protocol.schema import Schema
-from toolbus.protocol.wire import Json, decode
+from toolbus.protocol.wire import Json
 from toolbus.telemetry import activity
 
 T = TypeVar("T")
@@ -46,27 +52,6 @@ READ_ON = offer(
     "Read on in a result that was cut short.",
     {"handle": {"type": "string"}, "offset": {"type": "integer"}},
 )
-
-
-class Mistake(Exception):
-    """What the model got wrong, in words that it can act on."""
-
-
-@dataclass
-class Call:
-    id: str
-    name: str
-    raw: Any
-
-    @property
-    def arguments(self) -> Json:
-        try:
-            arguments = decode(self.raw.encode()) if isinstance(self.raw, str) and self.raw.strip() else self.raw or {}
-        except ValueError as error:
-            raise Mistake(f"The arguments are not valid JSON: {error}.") from None
-        if not isinstance(arguments, dict):
-            raise Mistake("The arguments must be a JSON object.")
-        return arguments
 
 
 @dataclass
@@ -165,6 +150,10 @@ async def consult(mind: Mind, messages: list[Any], offers: Sequence[Json]) -> An
     ]
     chosen = {key: getattr(mind.choice.settings, key) for key in ("temperature", "max_tokens", "timeout")}
     settings: Any = {key: value for key, value in chosen.items() if value is not None}
+    if mind.choice.provider != "anthropic":
+        from openai import omit
+
+        settings["extra_body"] = {"tool_choice": omit}  # It would be the default, and some servers refuse the key.
     parameters = ModelRequestParameters(function_tools=tools)
     try:
         with activity.model_call(mind.model.system, mind.model.model_name, mind.run.ctx.trace) as span:
@@ -184,6 +173,7 @@ class Talk:
     def __init__(self, mind: Mind, key: str, prompt: str) -> None:
         self._mind, self._key, self.turn, self._mistakes = mind, key, 0, 0
         self._messages: list[Any] = []
+        self.calls: list[Call] = []  # In the latest reply.
         self._parts: list[Any] = [wire.SystemPromptPart(mind.system), wire.UserPromptPart(prompt)]
 
     @property
@@ -201,11 +191,18 @@ class Talk:
             raise RunFailed("The model's reply was cut short. Raise `model.max_tokens`, or its context size.", self.key)
         self._messages.append(response)
         self._parts = []
-        calls = [Call(each.tool_call_id, each.tool_name, each.args) for each in response.tool_calls]
-        return (response.text or "").strip(), calls
+        text = without_thoughts(response.text or "")
+        self.calls = [Call(each.tool_call_id, each.tool_name, each.args) for each in response.tool_calls]
+        if not self.calls and is_only_json(text):  # Amid other words, a call may be no more than a quotation.
+            ours = {each["name"] for each in offers}
+            self.calls = [call for call in calls_in(text) if call.name in ours or self._mind.run.tool(call.name)]
+        return text, self.calls
 
     def tell(self, call: Call | None, text: str) -> None:
-        self._parts.append(wire.ToolReturnPart(call.name, text, call.id) if call else wire.UserPromptPart(text))
+        if call and call.id:
+            self._parts.append(wire.ToolReturnPart(call.name, text, call.id))
+        else:
+            self._parts.append(wire.UserPromptPart(f"From {call.name}: {text}" if call else text))
 
     def progressed(self) -> None:
         self._mistakes = 0
@@ -235,28 +232,6 @@ class Talk:
                     self.tell(call, str(mistake := error))
             if mistake:
                 self.object_to(mistake)
-
-
-def arguments_for(name: str, said: Call | str, *other_names: str) -> Json:
-    """What the model passed to a tool. Small models write it out as text instead, which will do."""
-    if isinstance(said, Call):
-        if said.name not in (name, *other_names):
-            raise unknown_tool(said.name, [name])
-        return said.arguments
-    if found := re.fullmatch(r"(?:```(?:json)?|<tool_call>)?\s*(\{.*\})\s*(?:```|</tool_call>)?", said, re.DOTALL):
-        with suppress(ValueError):
-            data: Json = decode(found[1].encode())
-            return (
-                Call("", name, data["arguments"]).arguments
-                if data.get("name") == name and "arguments" in data
-                else data
-            )
-    raise Mistake(f"Reply by calling {name}.")
-
-
-def unknown_tool(name: str, known: Sequence[str]) -> Mistake:
-    hint = did_you_mean(name, known) or (f" You may call: {', '.join(known[:30])}." if known else " Reply in words.")
-    return Mistake(f"There is no tool {name[:100]!r} here.{hint}")
 
 
 class Answer:

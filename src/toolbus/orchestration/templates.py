@@ -18,6 +18,9 @@ _ATTEMPT = re.compile(r"(?<!\$)\{\{\s*(?:steps|inputs)\b[^{}]*\}\}")
 _CODE = re.compile(r"\{%-?\s*raw\s*-?%\}.*?endraw\s*-?%\}|(\{\{.*?\}\}|\{%.*?%\})", re.DOTALL)
 _WHOLE = re.compile(r"\s*\{\{((?:(?!\{\{|\}\}).)*)\}\}\s*", re.DOTALL)
 _NAMES = {"steps", "inputs", "item", "index", "request"}
+_PARTS = ("text", "data", "content", "ok", "skipped", "error", "items")
+_PART = re.compile(r"""(?<![\w.'"])steps\.\w+\.(\w+)\b(?!\()""")
+_ITEM = re.compile(r"\{\{\s*(?:not\s+)?(?:item|index)\b")
 
 
 class TemplateError(Exception):
@@ -57,14 +60,32 @@ def check(value: Any, plain: bool = False) -> None:
             _compiled(text)
         elif odd := _ATTEMPT.search(_POINTER.sub("", text)):
             raise TemplateError(f"{odd[0][:100]} may only point at a value, as {{{{ steps.ID.data.key[0] }}}} does")
+    for part in (part for span in _spans(value, plain) for part in _PART.findall(span) if part not in _PARTS):
+        hint = did_you_mean(part, _PARTS) or f" It has: {', '.join(_PARTS)}."
+        raise TemplateError(f"a step's result has no {part!r}.{hint}")
+
+
+def check_step(step: Step, plain: bool) -> None:
+    when, items, arguments = templates_of(step)
+    check([when, items, arguments], plain)
+    if isinstance(when, str) and not _WHOLE.fullmatch(when):  # It would yield text, which is true even if "false".
+        raise TemplateError(f"when: {when[:100]!r} needs one pair of braces around the whole condition, or none.")
+    unbound = [when, items, arguments if items is None else None]
+    if not any("{%" in text for text in _templates(unbound)) and any(map(_ITEM.match, _spans(unbound, plain))):
+        raise TemplateError("`item` and `index` exist only in the `with` of a step that has `for_each`.")
+
+
+def _spans(value: Any, plain: bool) -> Iterator[str]:
+    """Each piece of code in a value's templates."""
+    for text in _templates(value):
+        yield from (found[0] for found in _POINTER.finditer(text)) if plain else _CODE.findall(text)
 
 
 def mentions(value: Any, root: str, plain: bool = False) -> dict[str, str]:
     """Each name under `steps` or `inputs` that templates use, with an expression that uses it."""
     word = r"[\w-]+" if root == "steps" else r"\w+"
     name = re.compile(rf"""(?<![\w.'"]){root}(?:\.({word})|\[['"](.+?)['"]\])""")
-    spans = (span for text in _templates(value) for span in (_POINTER if plain else _CODE).findall(text))
-    return {dotted or quoted: span for span in spans for dotted, quoted in name.findall(span)}
+    return {dotted or quoted: span for span in _spans(value, plain) for dotted, quoted in name.findall(span)}
 
 
 def varies(value: Any, plain: bool = False) -> bool:

@@ -21,6 +21,7 @@ SERVER = 1.2  # The share of its server's mean score that a tool gets.
 PARTS = 1.0  # The weight of a tool's best part, beside the whole request.
 SERVED = 0.4  # How much of a part's weight is spent when its best tool is picked.
 MENTION = 0.5  # The share of its score that a tool lends to those that its description names.
+SURE = 0.9  # A smaller boost does not decide the first place.
 MAX_PICKS = 50  # Further down a list, tools simply follow in order of score.
 SHORTLIST = 30  # Tools weighed for each part, beyond the number asked for.
 
@@ -60,8 +61,8 @@ class ToolIndex:
     ) -> list[tuple[str, float]]:
         """Up to `n` ids that pass `allowed`, with their scores, best first.
 
-        The best match by text scores 1 and an unrelated tool 0. `boost` is added on that scale: 0.1 settles a near
-        tie, and 1 lifts an unrelated tool level with the best.
+        The best match by text scores 1 and an unrelated tool 0. `boost` is added on that scale: 1 lifts an unrelated
+        tool level with the best. Only a boost of about that size, or a negative one, changes which tool comes first.
         """
         query, n = query[:MAX_REQUEST].strip(), min(n, len(self._ids))
         if not query or n < 1:
@@ -100,8 +101,9 @@ class ToolIndex:
         scale = (fit[0] + PARTS * claims.max(0)).max() or 1
         columns = {place: column for column, place in enumerate(places)}
         lent, score = np.zeros_like(boosts), math.inf
-        for _ in range(MAX_PICKS):
-            scores = (fit[0] + PARTS * claims.max(0)) / scale + lent + boosts
+        for pick in range(MAX_PICKS):
+            sure = boosts if pick or not fit.any() else boosts * ((boosts < 0) | (boosts >= SURE))
+            scores = (fit[0] + PARTS * claims.max(0)) / scale + lent + sure
             column = int(scores.argmax())
             if (score := min(score, float(scores[column]))) <= 0:
                 return

@@ -1,0 +1,75 @@
+"""Reading what a model said, though small ones write their calls out as text."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from toolbus.protocol.errors import did_you_mean
+from toolbus.protocol.wire import Json, decode
+
+_JSON = re.compile(r"(?:```\w*|<tool_call>)\s*(\{.*?)(?:```|</tool_call>|\Z)|(?:\A|[:：\n]) *(\{.*)", re.DOTALL)
+
+
+class Mistake(Exception):
+    """What the model got wrong, in words that it can act on."""
+
+
+@dataclass
+class Call:
+    id: str | None  # None if it was written as text.
+    name: str
+    raw: Any
+
+    @property
+    def arguments(self) -> Json:
+        try:
+            arguments = decode(self.raw.encode()) if isinstance(self.raw, str) and self.raw.strip() else self.raw or {}
+        except ValueError as error:
+            raise Mistake(f"The arguments are not valid JSON: {error}.") from None
+        if not isinstance(arguments, dict):
+            raise Mistake("The arguments must be a JSON object.")
+        return arguments
+
+
+def without_thoughts(text: str) -> str:
+    """Some chat templates open `<think>` themselves, so a reply has only its end."""
+    return text.split("</think>", 1)[-1].strip()
+
+
+def _objects_in(text: str) -> list[Json]:
+    """The JSON objects that are fenced, tagged as calls, or end the text."""
+    objects = []
+    for fenced, last in _JSON.findall(text):
+        with suppress(ValueError):
+            objects.append(decode((fenced or last).encode()))
+    return objects
+
+
+def calls_in(text: str) -> list[Call]:
+    return [
+        Call(None, each["name"], each[key])
+        for each in _objects_in(text)
+        for key in each.keys() & {"arguments", "parameters"}
+        if isinstance(each.get("name"), str)
+    ]
+
+
+def is_only_json(text: str) -> bool:
+    return not _JSON.sub("", text).strip()
+
+
+def arguments_for(name: str, said: Call | str, *other_names: str) -> Json:
+    """What the model passed to the one tool that it was asked to call."""
+    if isinstance(said, Call):
+        if said.name not in (name, *other_names):
+            raise unknown_tool(said.name, [name])
+        return said.arguments
+    if len(objects := _objects_in(said)) != 1:
+        raise Mistake(f"Reply by calling {name}, once.")
+    return next((call.arguments for call in calls_in(said) if call.name in (name, *other_names)), objects[0])
+
+
+def unknown_tool(name: str, known: list[str]) -> Mistake:
+    hint = did_you_mean(name, known) or (f" You may call: {', '.join(known[:30])}." if known else " Reply in words.")
+    return Mistake(f"There is no tool {name[:100]!r} here.{hint}")

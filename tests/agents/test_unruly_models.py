@@ -1,0 +1,89 @@
+"""Replies as real models and their servers give them."""
+
+import json
+
+import pytest
+
+from toolbus.orchestration import models
+
+ORDER, STOCK = ("shop__order", {"item": "tea"}), ("shop__stock", {})
+WRITTEN = json.dumps({"name": "shop__order", "arguments": {"item": "tea"}})
+
+
+def under(strategy, **how):
+    return {"tools": ["shop:order"], "orchestration": {"strategy": strategy} | how}
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        f"Sure, here it is:\n```json\n{WRITTEN}\n```\nAnything else?",
+        'The arguments are: {"item": "tea"}',
+        f"<think>Perhaps {{jam}}.</think><tool_call>{WRITTEN}</tool_call>",
+        'Perhaps: {"item": "jam"}</think>\n{"name": "shop__order", "parameters": {"item": "tea"}}',
+    ],
+)
+async def test_arguments_written_as_text(world, model, reply):
+    model.says(reply, "Let me see.</think>\nDone.")
+    assert (await world.run(**under("sequential"))).output == "Done." and world.orders == [("tea", 1)]
+
+
+@pytest.mark.parametrize("replies", [[f"<tool_call>{WRITTEN}</tool_call>"], [f"I will call: {WRITTEN}", ORDER]])
+async def test_a_call_written_as_text_is_no_final_answer(world, model, replies):
+    model.says(*replies, "Done.")
+    assert (await world.run(**under("stepwise"))).output == "Done." and world.orders == [("tea", 1)]
+
+
+@pytest.mark.parametrize("reply", [ORDER, "No plan is needed."])
+async def test_a_model_that_does_not_plan_goes_stepwise_at_once(world, model, reply):
+    model.says(reply, ORDER, "Done.")
+    assert (await world.run(**under("auto"))).output == "Done." and world.orders == [("tea", 1)]
+
+
+async def test_a_server_without_tool_choice_that_is_busy_at_first(world, model):
+    model.says(429, lambda body: 400 if "tool_choice" in body else ORDER, "Done.")
+    assert (await world.run(**under("sequential"))).output == "Done." and world.orders == [("tea", 1)]
+
+
+async def test_a_write_that_one_reply_asks_for_twice_is_made_once(world, model):
+    model.says([ORDER, ORDER], "Done.")
+    assert (await world.run(**under("stepwise"))).output == "Done." and world.orders == [("tea", 1)]
+
+
+async def test_calls_beyond_the_one_that_a_step_makes_are_reported(world, model):
+    model.says([ORDER, ORDER, ("shop__order", {"item": "jam"})], "Done.")
+    [skipped] = (await world.run(**under("sequential")))["skipped"]
+    assert "jam" in skipped["reason"] and "jam" in model.heard() and world.orders == [("tea", 1)]
+
+
+async def test_a_failure_is_not_hidden_by_a_success_beside_it(world, model):
+    model.says([("shop__price", {"item": item}) for item in ("ale", "tea")], "Done.")
+    run = await world.run(tools=["shop:price"], orchestration={"strategy": "stepwise"})
+    assert [each["step"] for each in run["skipped"]] == ["turn1.1"]
+
+
+async def test_giving_up_on_a_failed_step_is_a_failure_under_fail(world, model):
+    model.says(STOCK, "Sorry.")
+    run = await world.run(tools=["shop:stock"], orchestration={"strategy": "stepwise", "fallback": "fail"})
+    assert run.state == "failed" and "system is down" in run["error"]
+    world.shop("broken").clear()
+    model.says(STOCK, "Plenty.")
+    assert (await world.last.resume(run.id)).output == "Plenty."
+
+
+async def test_what_a_failed_plan_left_undone_is_reported(world, model):
+    steps = [{"id": "s", "tool": "shop:stock"}, {"id": "o", "tool": "shop:order", "with": ORDER[1], "needs": ["s"]}]
+    model.says(("submit_plan", {"steps": steps}), "It is down.", "Sorry.")
+    run = await world.run(tools=["shop:stock", "shop:order"])
+    assert [each["step"] for each in run["skipped"]] == ["s", "o"]
+
+
+async def test_openais_own_address_is_spoken_to_as_responses(world, model, monkeypatch):
+    monkeypatch.setitem(models._PROVIDERS, "openai", ("OPENAI_BASE_URL", "OPENAI_API_KEY", f"{model.url}/v1"))
+    monkeypatch.setenv("OPENAI_API_KEY", "a-key-for-tests")
+    model.says(ORDER, "Done.")
+    run = await world.run(**under("stepwise", approve=["writes"]))
+    run = await world.last.resume(run.id, "approve")  # So the first reply comes back from the journal.
+    assert (run.output, run["tokens"], world.orders) == ("Done.", [20, 10], [("tea", 1)])
+    call, result = model.requests[-1]["input"][-2:]
+    assert (result["call_id"], result["output"]) == (call["call_id"], "ordered 1 tea")
