@@ -32,10 +32,11 @@ async def respond(send: Transmit, status: int, value: Any = None, headers: Heade
     await send({"type": "http.response.body", "body": body})
 
 
-async def read_body(receive: Receive, limit: int) -> bytes:
+async def read_body(receive: Receive, limit: int, event: Scope | None = None) -> bytes:
+    """`event` is the first, if it has been received already."""
     parts, size = [], 0
     while True:
-        event = await receive()
+        event = event if event and not parts else await receive()
         if event["type"] != "http.request":
             raise HttpError(400, "The request ended early.")
         parts.append(event.get("body", b""))

@@ -28,6 +28,7 @@ from toolbus.protocol.revisions import (
     SERVER_INFO,
     SUBSCRIPTION_ID,
     TARGET_FIELD,
+    VERSION,
 )
 from toolbus.protocol.wire import Json
 from toolbus.server.parking import Parking
@@ -88,7 +89,7 @@ class Front:
     def _context(self, method: str, meta: Json, caller: Caller, send: Send, headers: Headers | None) -> Context:
         if self.versions[0] != MODERN:
             raise no_such_method(method)  # As a legacy server would, so that the client falls back.
-        if (version := check_envelope(meta)) != MODERN:
+        if (version := meta[VERSION] if headers else check_envelope(meta)) != MODERN:  # HTTP has checked it.
             raise unsupported(version, self.versions)
         if (level := meta.get(LOG_LEVEL)) is not None and level not in LOG_LEVELS:
             raise McpError(INVALID_PARAMS, f"Invalid params: the log level must be one of {', '.join(LOG_LEVELS)}.")

@@ -63,7 +63,9 @@ class HttpApp:
                 return await self._without_body(verb, route, base, headers, caller, exchange)
             if (kind := headers.get(b"content-type", _JSON)) != _JSON and not kind.startswith(_JSON):
                 raise HttpError(415, "Send `Content-Type: application/json`.")
-            message = messages.parse(await read_body(receive, MAX_MESSAGE))
+            first = await receive()
+            whole = "body" in first and not first.get("more_body") and len(first["body"]) <= MAX_MESSAGE
+            message = messages.parse(first["body"] if whole else await read_body(receive, MAX_MESSAGE, first))
             if route == "/mcp":
                 await self._post(message, headers, caller, exchange)
             else:
