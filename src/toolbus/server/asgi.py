@@ -34,7 +34,8 @@ async def respond(send: Transmit, status: int, value: Any = None, headers: Heade
 
 async def read_body(receive: Receive, limit: int, event: Scope | None = None) -> bytes:
     """`event` is the first, if it has been received already."""
-    parts, size = [], 0
+    parts: list[bytes] = []
+    size = 0
     while True:
         event = event if event and not parts else await receive()
         if event["type"] != "http.request":
