@@ -27,6 +27,7 @@ def worker(*, concurrency: Concurrency = 32, where: Where = HERE) -> None:
         stop = asyncio.Event()
         on_stop_signal(stop.set)
         async with Node(config) as node:
+            node.observing.start_logging(node.config)
             await node.cluster.work(concurrency, stop)
 
     run(main())
