@@ -125,6 +125,12 @@ async def order(item: str, count: int = 1) -> str:
     orders.append((item, count))
     return f"ordered {count} {item}"
 
+@shop.tool
+async def ticket() -> int:
+    """A write whose result is new each time."""
+    orders.append("ticket")
+    return len(orders)
+
 @shop.tool(read_only=True)
 async def stock() -> str:
     """What is left on the shelves."""

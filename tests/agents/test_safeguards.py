@@ -71,3 +71,27 @@ async def test_a_template_that_cannot_work_is_refused_before_any_write(world, st
     with pytest.raises(UsageError, match=told):
         await world.run(steps=[ORDER, {"tool": "shop:echo"} | step])
     assert not world.orders
+
+
+@pytest.mark.parametrize(
+    ("keys", "told"),
+    [
+        ({"orchestration": {"approve": ["shop:ordr"]}}, "Did you mean 'shop:order'"),
+        ({"orchestration": {"approve": ["write"]}}, "Did you mean 'writes'"),
+        ({"orchestration": {"approve": True}}, "matches none"),
+        ({"budget": {"steps": 0}}, "more than 0"),
+        ({"inputs": {"n": {"type": "integer", "default": "one"}}}, "integer"),
+        ({"instructions": "Be {{ inputs.tone | default('kind') }}."}, "may only point"),
+        ({"orchestration": {"fallback": "replan"}, "model": {"name": "m", "url": "http://127.0.0.1:PORT"}}, "address"),
+    ],
+)
+async def test_a_setting_that_cannot_work_is_refused_before_any_write(world, keys, told):
+    with pytest.raises(UsageError, match=told):
+        await world.run(steps=[ORDER], **keys)
+    assert not world.orders
+
+
+async def test_a_false_that_comes_as_text_from_a_step_with_a_dash_in_its_id(world):
+    steps = [{"id": "is-low", "tool": "shop:echo", "with": {"value": "false"}}]
+    run = await world.run(steps=[*steps, ORDER | {"when": "steps.is-low.data.value | title"}])
+    assert [each["step"] for each in run["skipped"]] == ["o"] and not world.orders

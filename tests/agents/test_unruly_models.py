@@ -87,3 +87,9 @@ async def test_openais_own_address_is_spoken_to_as_responses(world, model, monke
     assert (run.output, run["tokens"], world.orders) == ("Done.", [20, 10], [("tea", 1)])
     call, result = model.requests[-1]["input"][-2:]
     assert (result["call_id"], result["output"]) == (call["call_id"], "ordered 1 tea")
+
+
+async def test_a_loop_of_one_write_ends_though_its_result_changes(world, model):
+    model.says(lambda _: ("shop__ticket", {}))
+    run = await world.run(tools=["shop:ticket"], orchestration={"strategy": "stepwise"})
+    assert "loop" in run["error"] and len(world.orders) == 5

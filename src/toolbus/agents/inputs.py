@@ -46,6 +46,7 @@ def filled(agent: Definition, schema: Json, given: Json) -> Json:
     if missing := [name for name in schema["required"] if name not in given]:
         example = " ".join(f"-i {name}=..." for name in missing)
         raise UsageError(f"{agent.name} needs the input {' and '.join(map(repr, missing))}. Add: {example}")
+    given = {name: each["default"] for name, each in known.items() if each.get("default") is not None} | given
     if problems := Schema(schema).problems(given):
         raise UsageError(f"Invalid inputs for {agent.name}: {'; '.join(problems)}")
-    return {name: each["default"] for name, each in known.items() if "default" in each} | given
+    return {name: None for name, each in known.items() if "default" in each} | given

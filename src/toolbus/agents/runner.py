@@ -60,6 +60,7 @@ class Attempt:
     environ: Mapping[str, str] = field(default_factory=dict)  # The model's variables, from the command line's process.
     carrying: asyncio.Task[None] | None = None
     working: asyncio.Task[Json] | None = None
+    work: Work | None = None
     stopping: bool = False
 
     def stop(self) -> None:
@@ -177,7 +178,10 @@ class Runner:
                 await asyncio.wait([working])
             outcome = {"state": "stopped"} if working.cancelled() else working.result()
             tokens = [sum(record.tokens[side] for record in journal.records.values()) for side in (0, 1)]
-            await journal.save(state=outcome.pop("state"), outcome=encode(outcome | {"tokens": tokens}))
+            await journal.save(state=(state := outcome.pop("state")), outcome=encode(outcome | {"tokens": tokens}))
+            if (work := attempt.work) and work.run.how.learn:
+                with suppress(StoreError):
+                    await self._learning.learn_from(work.run, state == "done", work.plan)
 
     async def _watched(self, row: Any, journal: Journal, attempt: Attempt) -> Json:
         with activity.run(row.agent, row.id, row.trace) as span:
@@ -191,7 +195,7 @@ class Runner:
             work = await self._work(task, trace, journal, attempt)
         except UsageError as error:
             return {"state": "failed", "error": str(error)}
-        run = work.run
+        attempt.work, run = work, work.run
         try:
             async with asyncio.timeout((run.ctx.deadline or 0) - time.monotonic()):
                 outcome = {"state": "done", "output": await work.output()}
@@ -201,10 +205,6 @@ class Runner:
             outcome = {"state": "failed", "error": f"The time ran out. `budget.time` is {run.budget.time:g} seconds."}
         except (RunFailed, UsageError) as error:
             outcome = {"state": "failed", "error": str(error), "retry": getattr(error, "retry", ())}
-        await journal.save()
-        if run.how.learn:
-            with suppress(StoreError):
-                await self._learning.learn_from(run, outcome["state"] == "done", work.plan)
         return outcome | {"skipped": [{"step": key, "reason": why} for key, why in run.skipped.items()]}
 
     async def _work(self, task: Json, trace: str, journal: Journal, attempt: Attempt) -> Work:

@@ -1,6 +1,7 @@
 """An agent's work in one run: a workflow, or a strategy with a model."""
 
 from collections.abc import Awaitable, Callable
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -29,8 +30,13 @@ def check(agent: Definition, box: Toolbox, request: str, inputs: Json) -> None:
     ids = [step.id for step in agent.workflow]
     unknown = (id for id in templates.mentions(agent.output, "steps") if id not in ids)
     problems += [f"output: there is no step {id!r}.{did_you_mean(id, ids)}" for id in unknown]
+    for pattern in agent.orchestration.approve:  # Misspelled, it would guard nothing.
+        if pattern != "writes" and not any(fnmatchcase(id, pattern) for id in box.tools):
+            hint = did_you_mean(pattern, ["writes", *box.tools]) or " Give tools' ids, patterns for them, or `writes`."
+            problems.append(f"orchestration.approve: {pattern!r} matches none of its tools.{hint}")
     try:
         templates.check(agent.output)
+        templates.check(agent.instructions, plain=True)
         for prompt in agent.prompt_uses:
             _prompt_arguments(prompt, box, request, inputs)
     except (templates.TemplateError, UsageError) as error:

@@ -158,7 +158,7 @@ class Walk:
         scope = {"request": run.request, "inputs": run.inputs, "steps": read}
         when, items, arguments = templates_of(step)
         try:
-            if when is not None and not render(when, scope, plain):
+            if when is not None and not templates.holds(when, scope, plain):
                 return self._skip(record, f"Its condition is false: {step.when}")
             if items is None:
                 calls = render(arguments, scope, plain)

@@ -69,6 +69,8 @@ class Journal:
         self._revision, self._saving = 0, asyncio.Lock()
 
     async def load(self) -> None:
+        if self.attempt == 1:  # Nothing came before it.
+            return
         rows = await self._store.rows(sa.select(run_records).where(run_records.c.run == self.run))
         records = [Record(**decode(row.facts), **decode(row.body)) for row in rows]
         self.records = {record.key: record for record in sorted(records, key=lambda record: record.position)}
@@ -94,7 +96,7 @@ class Journal:
         """Write what has changed, and any changes to the run's row, in one transaction."""
         await asyncio.shield(self._save(changes))  # Saves stay in order even when their callers are cancelled.
 
-    def save_soon(self) -> None:
+    def save_soon(self, delay: float = 0.001) -> None:
         """Usually the next step's save takes these changes along. This is for when there is none, or not yet."""
 
         def begin() -> None:
@@ -102,7 +104,7 @@ class Journal:
                 self._background = asyncio.create_task(self._save({}))
                 self._background.add_done_callback(lambda task: task.cancelled() or task.exception())
 
-        asyncio.get_running_loop().call_later(0.001, begin)
+        asyncio.get_running_loop().call_later(delay, begin)
 
     async def _save(self, changes: Json) -> None:
         async with self._saving:

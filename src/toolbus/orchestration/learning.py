@@ -10,6 +10,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,16 @@ ALIKE = 0.5  # How like an earlier request one must be for that plan to be offer
 WEIGHT = 0.1  # Of the latest call in a moving average.
 HALF_LIFE = 7 * 86400  # Of a failure, so that a tool which is shunned gets another chance.
 _TELLING = ("ok", "error", "failed", "unavailable", "unknown")  # A refusal or a bad argument is not the tool's fault.
+
+# Building a statement takes longer than running it, and these run in every run.
+_THEIRS = lessons.c.caller == sa.bindparam("who")
+_NEWS = (
+    sa.select(sa.func.min(lessons.c.at)).where(_THEIRS),
+    sa.select(lessons).where(_THEIRS, lessons.c.at > sa.bindparam("since")),
+    sa.select(reputations),
+)
+_EDGE = sa.select(lessons.c.at).where(_THEIRS).order_by(lessons.c.at.desc()).offset(sa.bindparam("most")).limit(1)
+_TRIM = lessons.delete().where(_THEIRS, lessons.c.at <= _EDGE.scalar_subquery())
 
 
 @dataclass
@@ -124,12 +135,11 @@ class Learning:
 
     async def of(self, caller: str) -> History:
         """A caller's history. Reading it also brings the reputations up to date."""
-        history, theirs = self._histories[caller], lessons.c.caller == caller
+        history = self._histories[caller]
         if time.monotonic() - history.checked > REFRESH:
             # Another process may commit a lesson a little after it dated it.
-            recent = sa.select(lessons).where(theirs, lessons.c.at > max(history.lessons, default=0) - REFRESH)
-            queries = sa.select(sa.func.min(lessons.c.at)).where(theirs), recent, sa.select(reputations)
-            [(oldest,)], new, known = await self._store.read(lambda db: [db.execute(each).all() for each in queries])
+            given = {"who": caller, "since": max(history.lessons, default=0) - REFRESH}
+            [(oldest,)], new, known = await self._store.read(lambda db: [db.execute(q, given).all() for q in _NEWS])
             for at in [at for at in history.lessons if oldest is None or at < oldest]:
                 history.drop(at)
             for row in new:
@@ -188,14 +198,7 @@ class Learning:
 
     async def learn(self, caller: str, calls: Sequence[tuple[str, bool, float]], lesson: Lesson | None) -> None:
         """Take in a run: each call's tool, whether it failed and its seconds; and its lesson, if it ended well."""
-        now, insert = time.time(), self._store.insert(reputations)
-        old, new = reputations.c, insert.excluded
-        moved = {
-            "calls": old.calls + 1,
-            "failures": old.failures * (1 - WEIGHT) + new.failures,
-            "seconds": old.seconds * (1 - WEIGHT) + new.seconds * WEIGHT,
-            "at": new.at,
-        }
+        now = time.time()
         rows = [
             {"tool": tool, "calls": 1, "failures": WEIGHT * failed, "seconds": seconds, "at": now}
             for tool, failed, seconds in sorted(calls, key=lambda call: call[0])  # In one order, against deadlocks.
@@ -203,17 +206,27 @@ class Learning:
 
         def work(connection: sa.Connection) -> None:
             if rows:
-                connection.execute(insert.on_conflict_do_update(index_elements=["tool"], set_=moved), rows)
+                connection.execute(self._rate, rows)
             if lesson:
                 kept = asdict(lesson) | ({"plan": None} if len(encode(lesson.plan)) > MAX_PLAN else {})
                 add = self._store.insert(lessons).on_conflict_do_nothing()
                 connection.execute(add, {"caller": caller, "at": now, "lesson": encode(kept)})
-                theirs = lessons.c.caller == caller
-                edge = sa.select(lessons.c.at).where(theirs).order_by(lessons.c.at.desc()).offset(MAX_LESSONS).limit(1)
-                connection.execute(lessons.delete().where(theirs, lessons.c.at <= edge.scalar_subquery()))
+                connection.execute(_TRIM, {"who": caller, "most": MAX_LESSONS})
 
         await self._store.write(work)
         self._histories[caller].checked = -math.inf
+
+    @cached_property
+    def _rate(self) -> Any:
+        insert = self._store.insert(reputations)
+        old, new = reputations.c, insert.excluded
+        moved = {
+            "calls": old.calls + 1,
+            "failures": old.failures * (1 - WEIGHT) + new.failures,
+            "seconds": old.seconds * (1 - WEIGHT) + new.seconds * WEIGHT,
+            "at": new.at,
+        }
+        return insert.on_conflict_do_update(index_elements=["tool"], set_=moved)
 
     async def report(self, caller: str, limit: int, visible: Callable[[str], bool]) -> Json:
         history = await self.of(caller)

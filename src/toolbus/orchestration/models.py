@@ -54,8 +54,12 @@ def choose(model: str | ModelSettings | None, environ: Mapping[str, str]) -> Cho
         provider, name = "openai", settings.name
     url_variable, key_variable, usual = _PROVIDERS[provider]
     url = settings.url or environ.get(url_variable) or usual
-    if not url.startswith(("http://", "https://")):
-        raise UsageError("The model's address must start with http:// or https://.")
+    try:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or not url.isprintable():
+            raise ValueError
+    except ValueError:
+        raise UsageError("The model's address must be like http://HOST:PORT/v1 or https://HOST/v1.") from None
     # An address in a file is not sent the provider's key unless the file says so.
     key = settings.api_key or (None if settings.url else environ.get(key_variable))
     if not key and url == usual and provider != "ollama":

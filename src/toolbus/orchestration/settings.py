@@ -86,3 +86,7 @@ class Budget:
     tokens: int = 1_000_000
     time: Duration = 1800
     """Counted afresh when a run is resumed, so waiting for a person costs nothing."""
+
+    def __post_init__(self) -> None:
+        if any(each is not None and each <= 0 for each in (self.steps, self.tokens, self.time)):
+            raise ValueError("steps, tokens and time must be more than 0.")

@@ -4,7 +4,7 @@ decide -> act -> observe -> decide ...
 decide -> (the end)
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -18,6 +18,7 @@ from toolbus.orchestration.talk import READ_ON, Answer, Mind, Talk
 
 State = Callable[[], Awaitable["State | None"]]
 SAME = 2  # How often a call may give the same result before another is taken for a loop.
+STREAK = 5  # The same, for one write made again and again, each time with a new result such as an order's number.
 
 
 class Stepwise:
@@ -26,6 +27,7 @@ class Stepwise:
         self._talk, self._answer = Talk(mind, "@turn", prompt), Answer(mind.output)
         self._steps: list[tuple[Call, Entry, Record]] = []
         self._last_result: dict[bytes, str] = {}
+        self._latest: deque[bytes] = deque(maxlen=STREAK)
         self._repeats: Counter[bytes] = Counter()
         self._failures: dict[str, list[Record]] = {}  # By tool, since it last worked.
         self.output: Any = None
@@ -79,6 +81,8 @@ class Stepwise:
                 raise Mistake(
                     f"This is a loop: that call to {call.name} keeps giving the same result. Do something else."
                 )
+            if not entry.read_only and self._latest.count(signature(entry.id, call.arguments)) == STREAK:
+                raise Mistake(f"This is a loop: that call to {call.name} has been made {STREAK} times in a row.")
             return entry
         if call.name == READ_ON["name"]:
             self._talk.tell(call, self._mind.read_on(call.arguments))
@@ -130,3 +134,4 @@ class Stepwise:
             self._repeats[call] = 0
         self._last_result[call] = record.text
         self._repeats[call] += 1
+        self._latest.append(call)

@@ -117,7 +117,10 @@ class Mind:
         if self._tokens >= most:
             raise RunFailed(f"The budget of {most:,} tokens is spent. Raise `budget.tokens`, or ask for less.")
         record = journal.change(journal.open(key, "model"), state="running", started=time.time())
-        await journal.save()
+        if self.run.calls:
+            await journal.save()
+        else:  # There is no result to keep yet, only progress to show.
+            journal.save_soon(0.05)
         try:
             response = await consult(self, messages, [*offers, READ_ON] if self._long else offers)
         except RunFailed as error:

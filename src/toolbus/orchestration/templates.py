@@ -19,7 +19,8 @@ _CODE = re.compile(r"\{%-?\s*raw\s*-?%\}.*?endraw\s*-?%\}|(\{\{.*?\}\}|\{%.*?%\}
 _WHOLE = re.compile(r"\s*\{\{((?:(?!\{\{|\}\}).)*)\}\}\s*", re.DOTALL)
 _NAMES = {"steps", "inputs", "item", "index", "request"}
 _PARTS = ("text", "data", "content", "ok", "skipped", "error", "items")
-_PART = re.compile(r"""(?<![\w.'"])steps\.\w+\.(\w+)\b(?!\()""")
+_PART = re.compile(r"""(?<![\w.'"])steps\.[\w-]+\.(\w+)\b(?!\()""")
+_DASHED = re.compile(r"""(?<![\w.'"])steps\.(\w*-[\w-]*)""")  # An id, which Jinja would take for a subtraction.
 _ITEM = re.compile(r"\{\{\s*(?:not\s+)?(?:item|index)\b")
 
 
@@ -51,6 +52,12 @@ def render(value: Any, scope: Json, plain: bool = False) -> Any:
         return _compiled(value)(scope)
     except Exception as error:  # An expression can raise whatever Python can.
         raise TemplateError(f"{value[:100]!r} cannot be filled in: {error}") from None
+
+
+def holds(condition: Any, scope: Json, plain: bool) -> bool:
+    """A tool's `false` may come as text."""
+    value = render(condition, scope, plain)
+    return bool(value) and not (isinstance(value, str) and value.strip().lower() == "false")
 
 
 def check(value: Any, plain: bool = False) -> None:
@@ -128,15 +135,15 @@ def _follow(path: str, scope: Json) -> Any:
 def _compiled(text: str) -> Callable[[Json], Any]:
     from jinja2 import TemplateSyntaxError, meta
 
-    jinja = _sandbox()
+    jinja, code = _sandbox(), _CODE.sub(lambda span: _DASHED.sub(r"steps['\1']", span[1] or "") or span[0], text)
     try:
-        for name in meta.find_undeclared_variables(jinja.parse(text)) - _NAMES:
+        for name in meta.find_undeclared_variables(jinja.parse(code)) - _NAMES:
             hint = did_you_mean(name, _NAMES) or " Put text with braces between {% raw %} and {% endraw %}."
             raise TemplateError(f"{text[:100]!r} uses {name!r}, which is not known.{hint}")
-        if whole := _WHOLE.fullmatch(text):
+        if whole := _WHOLE.fullmatch(code):
             expression = jinja.compile_expression(whole[1], undefined_to_none=False)
             return lambda scope: _data(expression(scope))
-        return jinja.from_string(text).render  # type: ignore[no-any-return]
+        return jinja.from_string(code).render  # type: ignore[no-any-return]
     except TemplateSyntaxError as error:
         raise TemplateError(f"{text[:100]!r} is not a valid template: {error.message}") from None
 
