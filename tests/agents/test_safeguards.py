@@ -95,3 +95,9 @@ async def test_a_false_that_comes_as_text_from_a_step_with_a_dash_in_its_id(worl
     steps = [{"id": "is-low", "tool": "shop:echo", "with": {"value": "false"}}]
     run = await world.run(steps=[*steps, ORDER | {"when": "steps.is-low.data.value | title"}])
     assert [each["step"] for each in run["skipped"]] == ["o"] and not world.orders
+
+
+async def test_an_input_that_a_condition_tests_is_a_boolean(world):
+    with pytest.raises(UsageError, match="boolean"):
+        await world.run(given={"sure": "no"}, steps=[ORDER | {"when": "request and inputs.sure"}])
+    assert (await world.run(given={"dry": False}, steps=[ORDER | {"when": "not inputs.dry"}])).output == "ordered 1 tea"

@@ -1,5 +1,6 @@
 """An agent's inputs: those that it declares, and those that its templates use."""
 
+import re
 from collections.abc import Mapping
 
 from toolbus.agents.definition import Definition
@@ -33,6 +34,9 @@ def _inferred(name: str, code: str, agent: Definition, tools: Mapping[str, Entry
             wanted = (known or {}).get(key)
             options = [wanted, *wanted.get("anyOf", ())] if isinstance(wanted, dict) else []
             return next(({"type": each["type"]} for each in options if isinstance(each, dict) and "type" in each), {})
+    tested = re.compile(rf"(\{{\{{|\b(not|and|or))\s*inputs\.{re.escape(name)}\s*(\}}\}}|\b(and|or)\b)")
+    if tested.search(code) and any(code == templates_of(step)[0] for step in agent.workflow):
+        return {"type": "boolean"}  # As text, `False` and `no` would be true.
     return {"type": ["string", "number", "boolean"]} if is_it(code) else {}
 
 
