@@ -37,6 +37,16 @@ def echo(text: str) -> str:
 for n in range({TOOLS_A_SERVER}):
     server.add_tool(echo, name=f"tool{{n}}", description=f"{{words[n % 10]}} a {{words[n // 10]}}")
 """
+PAGES = {
+    "a search": "catalog?query=search+the+calendar",
+    "a tool": "catalog?id=up0:tool7",
+    "a caller's calls": "calls?caller=caller3",
+    "a server's calls": "calls?tool=up0:*",
+    "no call": "calls?tool=absent:*",
+    "a rare outcome": "calls?outcome=denied",
+    "a trace": "trace?id={trace}",
+    "access": "access?role=narrow",
+} | {name: name for name in ("overview", "catalog", "calls", "runs", "approvals", "cluster", "market")}
 VISIT = """async (where) => {
     const began = performance.now(), old = document.querySelector(".page");
     location.hash = where;
@@ -81,30 +91,23 @@ async def served(folder, tools):
             yield bus, service
 
 
-async def pages(browser, bus, service):
-    [row] = await bus.operate("audit", limit=1)
-    visits = {
-        "overview": "overview",
-        "catalog": "catalog",
-        "a search": "catalog?query=search+the+calendar",
-        "a tool": "catalog?id=up0:tool7",
-        "calls": "calls",
-        "a caller's calls": "calls?caller=caller3",
-        "a server's calls": "calls?tool=up0:*",
-        "no call": "calls?tool=absent:*",
-        "a rare outcome": "calls?outcome=denied",
-        "a trace": f"trace?id={row['trace']}",
-        "access": "access?role=narrow",
-    } | {name: name for name in ("runs", "approvals", "cluster", "market")}
-    page = await browser.new_page()
-    await page.goto(service.console_link())
-    await page.locator(".page:not([aria-busy])").wait_for()
-    times = {name: [] for name in visits}
+async def opened(browser, bus, service):
+    """A tab that is signed in, and the addresses to visit in it."""
+    [row] = await bus.operate("audit", limit=1)  # This waits until every call is in the store.
+    tab = await browser.new_page()
+    await tab.goto(service.console_link())
+    await tab.locator(".page:not([aria-busy])").wait_for()
+    return tab, {name: f"#/{where.format(**row)}" for name, where in PAGES.items()}
+
+
+async def milliseconds(tabs):
+    """For each page, its time in each tab. They take turns, so that other work on the machine slows both alike."""
+    times = {name: [[] for _ in tabs] for name in PAGES}
     for _ in range(9):
-        for name, where in visits.items():
-            times[name].append(await page.evaluate(VISIT, f"#/{where}"))
-    await page.close()
-    return {name: statistics.median(each) for name, each in times.items()}
+        for name in PAGES:
+            for taken, (tab, addresses) in zip(times[name], tabs, strict=True):
+                taken.append(await tab.evaluate(VISIT, addresses[name]))
+    return {name: [statistics.median(taken) for taken in both] for name, both in times.items()}
 
 
 async def counting(bus):
@@ -121,16 +124,15 @@ async def main(folder, tools, rows):
     logs.log.setLevel("INFO")
     logs.log.addHandler(logging.NullHandler())
     logs.configure(file=folder / "log")
-    async with async_playwright() as playwright:
-        browser, times = await playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS), []
-        for share in (100, 1):
-            async with served(folder, tools // share) as (bus, service):
-                await record(bus, rows // share)
-                times.append(await pages(browser, bus, service))
-                if share > 1:
-                    print(f"counting and logging a call: {await counting(bus):.2f} us")
-    for name, small in times[0].items():
-        print(f"{name:17} {small:6.1f} ms small, {times[1][name]:6.1f} ms large: {times[1][name] / small:.1f}x")
+    async with async_playwright() as playwright, served(folder, tools // 100) as small, served(folder, tools) as large:
+        browser = await playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS)
+        await record(small[0], rows // 100)
+        await record(large[0], rows)
+        times = await milliseconds([await opened(browser, *small), await opened(browser, *large)])
+        for name, (few, many) in times.items():
+            print(f"{name:17} {few:6.1f} ms small, {many:6.1f} ms large: {many / few:.1f}x")
+        await browser.close()
+        print(f"counting and logging a call: {await counting(small[0]):.2f} us")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import shutil
+import socket
 import sys
 from pathlib import Path
 
@@ -48,7 +49,15 @@ class Node:
 
 
 @pytest.fixture(scope="module")
-def node(tmp_path_factory):
+def nowhere():
+    """An address that is ours, and at which nothing listens."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"
+
+
+@pytest.fixture(scope="module")
+def node(tmp_path_factory, nowhere):
     folder = tmp_path_factory.mktemp("console")
     (folder / "restock.json").write_text(json.dumps({"agent": RESTOCK}))
     said = {"content": [{"type": "text", "text": MARKUP}, {"type": "resource_link", "uri": "javascript:window.ran=1"}]}
@@ -57,6 +66,7 @@ def node(tmp_path_factory):
             "shop": {"command": sys.executable, "args": [str(Path(__file__).with_name("shop.py"))]},
             "time": {"command": str(BIN / "mcp-server-time")},
             "odd": raw([ODD], tools_call=json.dumps(said)),
+            "branch": {"url": nowhere, "peer": True},
         },
         "roles": {"intern": {"allow": ["shop:*"], "read_only": True}, "lead": {"allow": ["*"], "approver": True}},
         "approve": ["shop:order"],

@@ -241,6 +241,14 @@ async def test_the_market_shows_a_listing_and_how_to_add_it(node, visit):
     await expect(page.locator("dialog p.words")).to_have_text(MARKUP)
 
 
+async def test_the_cluster_page_lists_nodes_peers_and_registered_servers(node, visit, nowhere):
+    page = await visit("cluster")
+    await expect(page.get_by_role("row", name="this one")).to_contain_text(node.url)
+    await expect(page.get_by_role("row", name=re.compile("^branch"))).to_contain_text("cannot be reached")
+    await node.operate("register", name="late", url=nowhere)
+    await expect(page.get_by_role("row", name=re.compile("^late"))).to_contain_text("owner")
+
+
 async def test_every_page_fits_a_phone_in_the_dark(visit):
     page = await visit(viewport={"width": 360, "height": 740}, color_scheme="dark")
     for name in PAGES:

@@ -13,11 +13,12 @@ import httpx2
 import pytest
 from agents.conftest import model, no_real_model  # noqa: F401
 from bus.rig import modern, served, web
+from console.conftest import nowhere  # noqa: F401
 from hypothesis import given
 from hypothesis import strategies as st
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
-from support import PATIENCE, ROOT, TOKEN, free_port, serving, toolbus, until
+from support import PATIENCE, ROOT, TOKEN, serving, toolbus, until
 
 from toolbus.protocol.endpoint import Context, Request
 from toolbus.telemetry.traffic import BOUNDS, Traffic
@@ -133,8 +134,8 @@ def test_a_run_from_the_command_line_is_the_root_of_its_trace(collector, tmp_pat
     assert row["trace"] == next(span["trace"] for span in collector.spans if span["name"] == chain[0])
 
 
-def test_a_collector_that_is_away_costs_no_call(tmp_path):
-    config = configured(tmp_path, servers={"shop": IN_PROCESS}, otel={"endpoint": f"http://127.0.0.1:{free_port()}"})
+def test_a_collector_that_is_away_costs_no_call(tmp_path, nowhere):  # noqa: F811
+    config = configured(tmp_path, servers={"shop": IN_PROCESS}, otel={"endpoint": nowhere})
     called = toolbus("call", "shop:price", "item=tea", "-c", config)
     assert called.returncode == 0 and "300" in called.stdout and "Traceback" not in called.stderr
 
