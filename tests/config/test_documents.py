@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from toolbus.app.config import parse
 from toolbus.app.config.clients import SERVER_KEYS
 from toolbus.protocol.errors import UsageError
-from toolbus.text.documents import MAX_DEPTH, MAX_YAML_BYTES, build, loads, plain, read
+from toolbus.text.documents import build, plain, read
+from toolbus.text.parsing import MAX_DEPTH, MAX_YAML_BYTES, loads
 
 
 @dataclass(frozen=True)

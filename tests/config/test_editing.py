@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from toolbus.app.config import add_server, import_file, json_schema, load, remove_server
 from toolbus.protocol.errors import UsageError
-from toolbus.text.documents import loads, plain
+from toolbus.text.documents import plain
+from toolbus.text.parsing import loads
 
 FILES = Path(__file__).parent / "files"
 NEW = {"command": "new", "args": ["007", "a: b", "${X:-y}"]}

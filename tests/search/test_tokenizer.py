@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from toolbus.text import keywords, tokens
+from toolbus.text.tokenizer import keywords, tokens
 
 
 @pytest.mark.parametrize(

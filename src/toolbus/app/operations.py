@@ -34,10 +34,8 @@ class Operation:
 
     @cached_property
     def model(self) -> type[BaseModel]:
-        hints, (_, *parameters) = (
-            get_type_hints(self.run, include_extras=True),
-            inspect.signature(self.run).parameters.values(),
-        )
+        hints = get_type_hints(self.run, include_extras=True)
+        _ctx, *parameters = inspect.signature(self.run).parameters.values()
         fields: Json = {
             each.name: (hints[each.name], ... if each.default is each.empty else each.default) for each in parameters
         }

@@ -10,7 +10,7 @@ from typing import Any
 
 from toolbus.knowledge.formats import Section
 from toolbus.protocol.errors import UsageError
-from toolbus.text import is_ideographic, keywords, tokens
+from toolbus.text.tokenizer import is_ideographic, keywords, tokens
 
 MAX_TERMS = 64
 

@@ -114,7 +114,7 @@ class History:
 
 
 def terms_of(request: str) -> list[str]:
-    from toolbus.text import keywords
+    from toolbus.text.tokenizer import keywords
 
     return list(dict.fromkeys(keywords(request[:2000])))
 

@@ -1,5 +1,1 @@
-"""The one tokenizer."""
-
-from toolbus.text.tokenizer import is_ideographic, keywords, tokens
-
-__all__ = ["is_ideographic", "keywords", "tokens"]
+"""The one tokenizer, and reading and writing people's files."""

@@ -120,7 +120,7 @@ def _expand_pairs(pairs: Entry, variables: Variables) -> Entry:
 
 
 def _build_server(entry: Entry, source: str, at: str, folder: Path) -> ServerSettings:
-    if entry.get("cwd") == "~":  # YAML would have it mean nothing.
+    if entry.get("cwd") == "~":  # YAML's spelling of null. As plain text, it is the home folder.
         entry["cwd"] = "~"
     cls = builtin_settings(entry.get("builtin"))
     known = [each.name for each in fields(cls)] if cls else []

@@ -30,9 +30,8 @@ def json_schema() -> dict[str, Any]:
         schema["$defs"] |= own.pop("$defs", {}) | {cls.__name__: own}
         for key, each in own["properties"].items():
             said = f"With `builtin: {name}`: {each.get('description', '')}"
-            keys[key] = keys.get(key, each) | {
-                "description": f"{keys.get(key, {}).get('description', '')} {said}".strip()
-            }
+            shared = keys.get(key, {}).get("description", "")  # Other servers may have a key of this name.
+            keys[key] = keys.get(key, each) | {"description": f"{shared} {said}".strip()}
     for root in ("servers", "mcpServers"):
         schema["properties"][root] = schema["properties"]["servers"] | {"description": "The servers, by name."}
     schema["properties"]["$schema"] = {"type": "string"}

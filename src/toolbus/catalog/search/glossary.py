@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from importlib.resources import files
 
-from toolbus.text import is_ideographic, tokens
+from toolbus.text.tokenizer import is_ideographic, tokens
 
 
 def _read() -> dict[str, list[str]]:

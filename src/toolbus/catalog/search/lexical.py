@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from toolbus.catalog.search.fields import Fields, spaced
 from toolbus.catalog.search.glossary import MEANINGS, meanings
-from toolbus.text import keywords
+from toolbus.text.tokenizer import keywords
 
 Scores = NDArray[np.float32]
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from toolbus.catalog.search.glossary import MEANINGS, meanings
-from toolbus.text import is_ideographic, keywords
+from toolbus.text.tokenizer import is_ideographic, keywords
 
 MAX_REQUEST = 4000
 MAX_PARTS = 16

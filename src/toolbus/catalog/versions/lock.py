@@ -12,6 +12,7 @@ from toolbus.protocol.errors import UsageError
 from toolbus.protocol.revisions import TOOL
 from toolbus.protocol.wire import Json, decode, encode
 from toolbus.text.documents import read_text
+from toolbus.text.saving import save
 
 FORMAT = 1
 
@@ -46,13 +47,11 @@ class Lock:
         """In a stable order, so that a change to it is a small diff. A lock of nothing is no file."""
         servers = {server: [tools[name] for name in sorted(tools)] for server, tools in sorted(self.servers.items())}
         text = msgspec.json.format(encode({"format": FORMAT, "complete": self.complete, "servers": servers}))
-        draft = file.resolve().with_name(f".{file.name}.{os.getpid()}")
         try:
             if self == Lock():
                 file.unlink(missing_ok=True)
             else:
-                draft.write_bytes(text + b"\n")
-                draft.replace(file.resolve())
+                save(file, text + b"\n")
         except OSError as error:
             raise UsageError(f"Cannot write {file}: {error.strerror}. It is unchanged.") from None
 
