@@ -1,7 +1,7 @@
 import contextlib
 
 import pytest
-from bus.rig import modern, web
+from bus.rig import bus_of, modern, served, web
 from hypothesis import given
 from hypothesis import strategies as st
 from mesh.parts import ids, lists, node, replica, started, token_for
@@ -21,7 +21,7 @@ def peer(bus, token):
 
 
 @contextlib.asynccontextmanager
-async def federated(links, tmp_path, trusted=True):
+async def federated(links, tmp_path, trusted=True, forgetful=""):
     """Buses that each have the tool `own:name`, and import the buses that `links` gives them."""
     async with contextlib.AsyncExitStack() as stack:
         buses, keys = {}, {}
@@ -35,14 +35,16 @@ async def federated(links, tmp_path, trusted=True):
             for other in others:
                 token = await token_for(buses[other], name, "partner") if trusted else buses[other].token
                 keys[name]["servers"][other] = peer(buses[other], token)
+                if name in forgetful:
+                    keys[name]["servers"][other] |= {"peer": False, "keep_alive": True}
             await buses[name].node.reconfigure(parse(keys[name], tmp_path))
             buses[name].node.pool.warm()
         yield buses
 
 
-@pytest.mark.parametrize("trusted", [True, False])
-async def test_a_ring_lists_each_tool_once_and_routes_to_it(tmp_path, trusted):
-    async with federated({"a": "b", "b": "c", "c": "a"}, tmp_path, trusted) as buses:
+@pytest.mark.parametrize(("trusted", "forgetful"), [(True, ""), (False, ""), (True, "b"), (False, "abc")])
+async def test_a_ring_lists_each_tool_once_and_routes_to_it(tmp_path, trusted, forgetful):
+    async with federated({"a": "b", "b": "c", "c": "a"}, tmp_path, trusted, forgetful) as buses:
         for first, second, third in ("abc", "bca", "cab"):
             tools = {"own:name": first, f"{second}:own__name": second, f"{second}:{third}__own__name": third}
             await until(lambda bus=buses[first], tools=tools: lists(bus, *tools))
@@ -51,6 +53,19 @@ async def test_a_ring_lists_each_tool_once_and_routes_to_it(tmp_path, trusted):
         buses["c"].server.tool(lambda: "new", name="new")
         await until(lambda: lists(buses["a"], "own:name", "b:own__name", "b:c__own__name", "b:c__own__new"))
         assert await ids(buses["c"]) == ["a:b__own__name", "a:own__name", "own:name", "own:new"]
+
+
+async def test_a_bus_that_lists_itself_takes_nothing_twice(tmp_path):
+    async with federated({"a": "a"}, tmp_path, forgetful="a") as buses:
+        for _ in range(2):
+            await buses["a"].node.pool.recheck("a")
+        assert await ids(buses["a"]) == ["own:name"]
+
+
+async def test_buses_without_a_file_are_not_taken_for_one():
+    async with started(replica("x")) as [url], served(shop={"url": url}) as far, bus_of(b=peer(far, far.token)) as near:
+        assert await ids(near) == ["b:shop__ask", "b:shop__hold", "b:shop__who"]
+        assert ROUTE not in str(await near.tools())  # Or a lock would hold it, and differ for each new bus.
 
 
 async def test_of_several_ways_to_a_tool_the_shortest_is_taken(tmp_path):

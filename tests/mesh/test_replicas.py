@@ -1,12 +1,14 @@
 import asyncio
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from bus.rig import bus_of, kit_over_http, served, status_of, words
-from mesh.parts import replica, started, who
+from mesh.parts import lists, replica, started, who
 from support import free_port, sdk_client, until
 
-from toolbus.protocol.errors import OutcomeUnknown, Unavailable
+from toolbus.app.config import parse
+from toolbus.protocol.errors import McpError, OutcomeUnknown, Unavailable
 from toolbus.protocol.revisions import LEGACY
 
 
@@ -95,7 +97,39 @@ async def test_a_stateful_conversation_stays_with_its_replica_until_that_is_gone
             assert await answers(one) == {first}
             assert len(set(await who(bus, 6))) == 1  # Without a session, the caller is the conversation.
             await servers[first].stop()
+            with pytest.raises(Exception, match="had this conversation is gone"):
+                await answers(one)
             assert await answers(one) == {second}
+
+
+async def test_a_conversation_is_not_moved_by_an_upgrade_and_is_told_when_its_replica_is_removed():
+    servers = {name: replica(name) for name in "ab"}
+    async with started(*servers.values()) as urls, bus_of(shop={"replicas": urls, "scope": "caller"}) as bus:
+        await all_up(bus)
+        [home] = await who(bus)
+        [(other, url)] = [each for each in zip(servers, urls, strict=True) if each[0] != home]
+        servers[other].tool(lambda: "fresh", name="fresh")
+        await until(lambda: lists(bus, "shop:who", "shop:hold", "shop:ask", "shop:fresh"))
+        with pytest.raises(McpError, match="fresh"):
+            await bus.call("shop:fresh")
+        assert await who(bus) == [home]
+
+        await bus.node.reconfigure(parse({"servers": {"shop": {"replicas": [url], "scope": "caller"}}}, Path.cwd()))
+        with pytest.raises(Unavailable, match="had this conversation is gone"):
+            await who(bus)
+        assert await who(bus) == [other]
+
+
+async def test_a_conversation_is_not_moved_from_a_replica_that_is_only_busy():
+    servers, keys = {name: replica(name) for name in "ab"}, {"scope": "caller", "concurrency": 1, "queue": 0}
+    async with started(*servers.values()) as urls, bus_of(shop={"replicas": urls, **keys}) as bus:
+        await all_up(bus)
+        [home], held = await who(bus), asyncio.create_task(bus.call("shop:hold"))
+        await until(lambda: servers[home].ran)
+        with pytest.raises(Unavailable, match="is busy"):
+            await who(bus)
+        servers[home].release.set()
+        assert [(await held).text, *await who(bus)] == [home, home]
 
 
 async def test_during_an_upgrade_a_new_tool_is_called_only_where_it_exists():

@@ -22,7 +22,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
 _NOISE, _ENOUGH_SAMPLES = 0.005, 3
 # A slow replica is measured again after this many calls or seconds: seldom enough to stay out of the 99th percentile.
 _RETRY_CALLS, _RETRY_SECONDS = 400, 10.0
-MOST_PINNED = 10_000  # Callers remembered for one replica.
+MOST_PINNED = 100_000  # Conversations remembered for one server.
+_LOST = "The replica of {!r} that had this conversation is gone, with what it kept. The next call starts afresh."
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,6 @@ class _Replica:
         self.upstream = upstream
         self.out: asyncio.Task[None] | None = None  # While it is ejected: what will bring it back.
         self.pause, self.last_turn, self.calls = _FIRST_PAUSE, 0, 0
-        self.pinned: dict[object, None] = {}  # Conversations, the least recent first.
         self.learn(upstream.offer or {})
 
     def learn(self, offer: Offer) -> None:
@@ -118,6 +118,7 @@ class Replicas:
     def __init__(self, name: str, settings: ServerSettings, around: Surroundings, offer: Offer | None = None) -> None:
         self.name, self.offer, self._around = name, offer, around
         self._replicas: dict[str, _Replica] = {}
+        self._homes: dict[object, _Replica] = {}  # Of stateful conversations, the least recent first.
         self._turns = count(1)
         self._chores: set[asyncio.Task[None]] = set()
         self._leaving: set[Upstream] = set()
@@ -193,18 +194,32 @@ class Replicas:
         conversation = ctx.caller.name if self._settings.scope == "caller" else ctx.session or ctx.caller.name
         if not any(each.upstream.shared.connection for each in self._replicas.values()):
             await self.check()
+        if home := self._homes.pop(conversation, None):
+            self._homes[conversation] = home
+            return await self._at_home(conversation, home, tool, request, ctx)
         # Only those that list the tool, if any does.
         left = [each for each in self._replicas.values() if tool in each.paces] or [*self._replicas.values()]
         while True:
-            replica = next((each for each in left if conversation in each.pinned), None) or self._best(left, tool)
-            if replica.is_stateful:
+            if (replica := self._best(left, tool)).is_stateful:
                 self._pin(replica, conversation, ctx)
             try:
                 return await self._call(replica, tool, request, ctx)
             except Unavailable:
+                self._unpin(conversation, replica)
                 left.remove(replica)
-                if not left or (conversation in replica.pinned and replica.upstream.turns.queued):
-                    raise  # A replica that is only busy still has the conversation's state.
+                if not left:
+                    raise
+
+    async def _at_home(self, conversation: object, home: _Replica, tool: str, request: Request, ctx: Context) -> Json:
+        """No other replica has its state, so a conversation moves only after its caller has been told."""
+        try:
+            if home in self._replicas.values():
+                return await self._call(home, tool, request, ctx)
+        except Unavailable:
+            if home.load >= self._settings.concurrency:  # It is only busy.
+                raise
+        self._unpin(conversation, home)
+        raise Unavailable(_LOST.format(self.name), {"retryAfter": None})
 
     def _best(self, replicas: list[_Replica], tool: str) -> _Replica:
         for each in replicas:
@@ -222,14 +237,15 @@ class Replicas:
         return chosen
 
     def _pin(self, replica: _Replica, conversation: object, ctx: Context) -> None:
-        if not self._unpin(conversation) and ctx.session and conversation is ctx.session:
-            ctx.session.on_end.append(lambda: self._unpin(conversation))
-        replica.pinned[conversation] = None
-        if len(replica.pinned) > MOST_PINNED:
-            del replica.pinned[next(iter(replica.pinned))]
+        if ctx.session and conversation is ctx.session:
+            ctx.session.on_end.append(lambda: self._unpin(conversation, replica))
+        self._homes[conversation] = replica
+        if len(self._homes) > MOST_PINNED:
+            del self._homes[next(iter(self._homes))]
 
-    def _unpin(self, conversation: object) -> bool:
-        return any(each.pinned.pop(conversation, False) is None for each in self._replicas.values())
+    def _unpin(self, conversation: object, replica: _Replica) -> None:
+        if self._homes.get(conversation) is replica:
+            del self._homes[conversation]
 
     async def _call(self, replica: _Replica, tool: str, request: Request, ctx: Context) -> Json:
         began, upstream = monotonic(), replica.upstream

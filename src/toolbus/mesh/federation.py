@@ -1,6 +1,6 @@
 """Buses as each other's servers: who is really calling, and the route by which each tool came.
 
-What a bus exports is what the role of its peer's token allows. Every item that it lists to a peer names its origin
+What a bus exports is what the role of its peer's token allows. Every item that it lists to a bus names its origin
 and the buses that it has passed, so a bus can leave out what is its own and take the rest by the shortest way.
 """
 
@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from toolbus.catalog.entry import Entry
+from toolbus.connections.connection import CLIENT
 from toolbus.protocol.endpoint import Caller, Context, Endpoint, Request
 from toolbus.protocol.errors import DENIED, INVALID_PARAMS, McpError
 from toolbus.protocol.revisions import KINDS, Kind
@@ -17,6 +18,7 @@ from toolbus.protocol.wire import Json
 FOR = "toolbus/for"  # In a bus's `clientInfo`: its own caller's `name` and `via`.
 ROUTE = "toolbus/route"  # In an item's `_meta`: its `id` at its origin, and the `buses` from the nearest to that.
 MOST_HOPS, LONGEST_NAME = 16, 1000
+Routes = dict[tuple[str, str], Json]  # Those of one server, by each item's list and key.
 
 
 def _claim(ctx: Context) -> Any:
@@ -61,13 +63,31 @@ def _is_path(buses: Any) -> bool:
     return bool(buses) and _are_names(buses)
 
 
-def shown(entry: Entry, ctx: Context, bus: Callable[[], str]) -> Json:
-    """An entry as it is listed: with its route, if the caller is a bus."""
+def shown(entry: Entry, ctx: Context, bus: str, routes: Mapping[str, Routes]) -> Json:
+    """An entry as it is listed: with its route if the caller is a bus, whether or not it calls us a peer."""
     item = entry.shown()
-    if _claim(ctx) is None:
+    if type(ctx.client) is not dict or ctx.client.get("name") != CLIENT["name"]:
         return item
-    route = (entry.settings.peer and _route(item)) or {"id": entry.id, "buses": []}
-    return item | {"_meta": item.get("_meta", {}) | {ROUTE: {"id": route["id"], "buses": [bus(), *route["buses"]]}}}
+    if not (route := routes.get(entry.server, {}).get((entry.kind.field, entry.key))):
+        route = {"id": entry.id, "buses": []}
+    elif not entry.settings.peer:  # Only a peer is believed about an origin. What it has passed still stops a loop.
+        route = {"id": entry.id, "buses": [*route["buses"], bus]}
+    return item | {"_meta": item.get("_meta", {}) | {ROUTE: {"id": route["id"], "buses": [bus, *route["buses"]]}}}
+
+
+def unwrapped(offer: Json, bus: str) -> tuple[Json, Routes]:
+    """An offer less what has come round from this bus, and apart from it the routes, which no lock should hold."""
+    routes = {(kind.field, str(item.get(kind.key))): route for kind, item, route in _routed(offer)}
+
+    def bare(items: list[Any]) -> Iterator[Any]:
+        for item in items:
+            if not (route := _route(item)):
+                yield item
+            elif bus not in route["buses"]:
+                meta = {key: each for key, each in item["_meta"].items() if key != ROUTE}
+                yield {key: each for key, each in item.items() if key != "_meta"} | ({"_meta": meta} if meta else {})
+
+    return offer | {kind.field: [*bare(offer.get(kind.field, []))] for kind in KINDS} if routes else offer, routes
 
 
 def imports(offers: Mapping[str, Json], bus: str) -> dict[str, Json]:

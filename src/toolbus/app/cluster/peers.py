@@ -1,6 +1,7 @@
 """Federation's wiring: what a node takes from its peers, and how it meets those that call it."""
 
 import asyncio
+import os
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ from toolbus.connections.web import origin
 from toolbus.mesh import federation
 from toolbus.mesh.agreeing import bus_id
 from toolbus.protocol.endpoint import Caller, Context, Endpoint
-from toolbus.protocol.revisions import TOOL
+from toolbus.protocol.revisions import KINDS, TOOL
 from toolbus.protocol.wire import Json
 from toolbus.server.front import Front
 
@@ -25,20 +26,21 @@ class Peers(Part):
         super().__init__(node)
         self._offered: dict[str, Json] = {}
         self._imported: dict[str, Json] = {}
+        self._routes: dict[str, federation.Routes] = {}
         self._fronts: dict[Front, Endpoint] = {}  # Each with its endpoint for everyone else.
 
     @cached_property
     def bus_id(self) -> str:
-        """The same on all the nodes of a cluster."""
-        return bus_id(self.node.store)
+        """The same on all the nodes of a cluster. Lone buses without a file share a store, and are not one bus."""
+        config = self.node.config
+        return bus_id(self.node.store) if config.path or config.settings.cluster else os.urandom(8).hex()
 
     def _peers(self) -> list[str]:
         return [name for name, server in self.node.config.settings.servers.items() if server.peer]
 
     async def apply(self, config: Config) -> None:
-        self.node.stages.show = partial(federation.shown, bus=lambda: self.bus_id)
-        if self._peers():
-            await asyncio.to_thread(lambda: self.bus_id)
+        bus = await asyncio.to_thread(lambda: self.bus_id)
+        self.node.stages.show = partial(federation.shown, bus=bus, routes=self._routes)
         self._meet_peers()
 
     def extend(self, service: "Service") -> None:
@@ -54,9 +56,19 @@ class Peers(Part):
         return any(role.peer for role in self.node.governance.roles_of(caller))
 
     async def review(self, server: str, offer: Json) -> Json:
-        if server not in (peers := self._peers()):
-            return offer
-        offered = self._offered | {server: offer}
+        if server in self._peers():
+            offer = await self._import(server, offer)
+        offer, routes = federation.unwrapped(offer, self.bus_id)
+        earlier = self._routes.pop(server, {})
+        if routes:
+            self._routes[server] = routes
+        if any(earlier.get(key, route) != route for key, route in routes.items()):  # The catalog cannot see this.
+            for kind in KINDS:
+                self.node.listeners.changed(kind)
+        return offer
+
+    async def _import(self, server: str, offer: Json) -> Json:
+        peers, offered = self._peers(), self._offered | {server: offer}
         self._offered = {peer: offered[peer] for peer in peers if peer in offered}
         earlier, self._imported = self._imported, federation.imports(self._offered, self.bus_id)
         # The shortest way to something may now lead through another peer.
