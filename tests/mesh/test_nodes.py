@@ -13,8 +13,9 @@ from mesh.parts import node, replica, started, token_for
 from services import Postgres
 from support import until
 
+from toolbus import Bus
 from toolbus.app.config import parse
-from toolbus.protocol.errors import DENIED, LIMITED, OUTCOME_UNKNOWN, UNAVAILABLE, UsageError
+from toolbus.protocol.errors import DENIED, LIMITED, OUTCOME_UNKNOWN, UNAVAILABLE, Unavailable, UsageError
 
 ASKS = {"elicitation": {"form": {}}}
 ROLES = {"user": {"allow": ["*"]}, "metered": {"allow": ["*"], "rate": "3/hour"}}
@@ -168,6 +169,20 @@ async def test_clusters_that_share_a_redis_do_not_meet(cluster, postgres, tmp_pa
         assert one.token != other.token
         with pytest.raises(UsageError, match="needs a restart"):
             await one.node.reconfigure(parse(second, tmp_path))
+
+
+async def test_half_a_cluster_and_a_wrong_redis_are_explained(database, redis):
+    for key, address, missing in (("database", database, "redis"), ("redis", redis.url, "database")):
+        async with Bus.from_config({"cluster": {key: address}}) as bus:
+            assert f"Without `cluster.{missing}`" in " ".join((await bus.operate("status"))["notes"])
+    for ending in ("?timeout_s=1", "?db=one", "x"):
+        with pytest.raises(UsageError, match="must look like redis://"):
+            async with Bus.from_config({"cluster": {"redis": redis.url + ending}}):
+                pass
+    redis.kill()
+    async with Bus.from_config({"cluster": {"database": database, "redis": redis.url}}) as bus:
+        with pytest.raises(Unavailable, match="Redis cannot be reached"):
+            await bus.operate("nodes")
 
 
 def test_a_lone_node_imports_nothing_of_a_cluster():

@@ -16,6 +16,8 @@ from mcp.types import ElicitResult
 from services import nginx
 from support import PATIENCE, TOKEN, TOOLBUS, free_port, running, sdk_client, serving, toolbus, until
 
+from toolbus import Bus
+from toolbus.app.config import load
 from toolbus.app.remote import Remote
 from toolbus.app.state import State
 from toolbus.protocol.endpoint import Context
@@ -209,6 +211,22 @@ async def test_runs_go_to_a_worker_and_on_to_the_node_when_it_leaves(cluster, tm
             gate.touch()
             assert [(await ended(operate, id))["state"] for id in (cancelled, moved)] == ["cancelled", "done"]
     assert sorted(words(journal)) == ["cancelled-first", "moved-first", "moved-last", "one-first", "one-last"]
+
+
+async def test_a_run_that_leaves_the_queue_and_is_never_claimed_is_queued_again(cluster, tmp_path, monkeypatch):
+    from toolbus.orchestration.queue import RunQueue
+
+    puts = itertools.chain([lambda *_: None], itertools.repeat(RunQueue.put))
+    monkeypatch.setattr(RunQueue, "put", lambda *given: next(puts)(*given))
+    monkeypatch.setattr("toolbus.agents.workers.QUEUE_AGAIN_AFTER", 0.1, raising=False)
+    with shop(journal := tmp_path / "journal") as upstream:
+        file = configure(tmp_path, **cluster, servers={"shop": {"url": upstream.url}})
+        with worker(file, tmp_path / "worker"):
+            async with Bus(load(file)) as bus:
+                await until_listed(bus.operate, worker=1)
+                id = (await bus.operate("start", agent="order", inputs={"mark": "run"}))["id"]
+                assert (await ended(bus.operate, id))["state"] == "done"
+    assert words(journal) == ["run-first", "run-last"]
 
 
 def test_a_worker_needs_a_cluster(tmp_path):

@@ -24,6 +24,7 @@ from toolbus.store.database import StoreError
 from toolbus.store.run_tables import runs
 
 MOST_RESCUES = 5  # A run that has outlived this many processes may be what ends them.
+QUEUE_AGAIN_AFTER = 10.0  # Seconds, doubling. DBOS gives nobody else what a dead worker took and never claimed.
 _RESCUER = Caller("(cluster)")
 _NOBODY = {"executor": "/0/0", "seen": 0}
 _QUIET = 3 * PULSE  # Containers may share a host's name and not its processes, so a missing process is not enough.
@@ -60,11 +61,14 @@ class ClusterRunner(Runner):
 
     async def _until_taken(self, id: str, number: int, attempt: Attempt) -> None:
         """Hold a queued run, for as long as there is a worker that might take it."""
-        journal, pause = Journal(self._store, id, number), 0.05
+        journal, pause, began, due = Journal(self._store, id, number), 0.05, time.monotonic(), QUEUE_AGAIN_AFTER
         with suppress(Superseded):
             while self.has_workers() and not attempt.stopping:
                 await asyncio.sleep(pause := min(pause * 1.5, PULSE))
                 await journal.save(seen=time.time())
+                if time.monotonic() - began > due:
+                    due *= 2
+                    await asyncio.to_thread(self._queue.put, id, number)
 
     async def _follow(self, id: str, attempt: Attempt) -> None:
         """Wait for a run that is elsewhere. Stopping it stops it there, but this node's own end does not."""

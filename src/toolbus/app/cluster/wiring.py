@@ -58,7 +58,7 @@ class Cluster(Registry, Peers):
         if self.redis:
             from toolbus.mesh.shared_leases import SharedLeases
 
-            self.leases = SharedLeases(self.redis, await asyncio.to_thread(lambda: self.bus_id), self._take_up)
+            self.leases = SharedLeases(self.redis, self.bus_id, self._take_up)
             with suppress(Unavailable):
                 await self.leases.sync()
 
@@ -119,6 +119,8 @@ class Cluster(Registry, Peers):
     async def nodes(self, ctx: Context) -> list[Json]:
         """The nodes and workers: `kind`, `id`, `url`, `host`, `pid`, `version`, `started`, and `self` for this one."""
         live = {each["id"]: each for kind in ("node", "worker") for each in self.leases.of(kind)} | self._own
+        if self.leases.problem and not live:
+            raise Unavailable(self.leases.problem)
         listed = [each | {"self": id in self._own} for id, each in live.items()]
         return sorted(listed, key=lambda each: (each["kind"], each["started"]))
 
@@ -126,6 +128,10 @@ class Cluster(Registry, Peers):
         notes = [self._trouble()] if self.leases.problem else []
         if self.settings.database and is_left_behind(self.node.state):
             notes.append("The tokens, audit and runs from before `cluster` are not in use. See `toolbus cluster move`.")
+        if self.settings.database and not self.redis:
+            notes.append("Without `cluster.redis`, each node has its own rate limits, sessions and registrations.")
+        if self.redis and not self.settings.database:
+            notes.append("Without `cluster.database`, nodes on other machines are other buses, and share nothing.")
         return {"notes": notes}
 
     def _trouble(self) -> str:
