@@ -4,13 +4,14 @@ import asyncio
 import sys
 from decimal import Decimal
 
+import psycopg
 import pytest
 from bus.rig import bus_of
 from hypothesis import given
 from hypothesis import strategies as st
 from market.rig import WEATHER
 from services import Postgres, database, postgres  # noqa: F401
-from support import until
+from support import PATIENCE, until
 
 from toolbus import Bus, McpError, UsageError
 from toolbus.market.money import millionths, written
@@ -163,6 +164,17 @@ async def test_while_the_store_is_away_priced_calls_are_refused_and_no_charge_is
             assert await until(charged) == {"sam": "0.10"}
 
 
+async def test_a_store_that_hangs_refuses_a_priced_call_and_gives_back_what_it_held_late(database, monkeypatch):  # noqa: F811
+    async with Bus.from_config(shop(budget=0.1, cluster={"database": database})) as bus:
+        await bus.tools()
+        with psycopg.connect(database) as blocker, monkeypatch.context() as patch:
+            patch.setattr("toolbus.market.billing._PATIENCE", 0.1)
+            blocker.execute("LOCK TABLE market_spending")
+            assert await asyncio.wait_for(outcome(bus), PATIENCE) == "unavailable"
+        await until(lambda: bus.node.market.accounts._writer.done())
+        assert [await outcome(bus), await outcome(bus), await held(bus)] == ["ok", "limited", {}]
+
+
 async def test_each_sees_only_their_own_side():
     async with Bus.from_config(shop()) as bus:
         for name in ("sam", "sam", "kim"):
@@ -187,6 +199,15 @@ async def test_a_peers_callers_share_its_budget():
         callers = [Caller(f"east:{name}:x", ("buyer",), via=(f"east:{name}", "east", "agent")) for name in "abc"]
         assert [await outcome(bus, each) for each in callers] == ["ok", "ok", "limited"]
         assert (await bus.operate("market_usage"))["subscribers"] == {"east:a:x": "0.10", "east:b:x": "0.10"}
+
+
+async def test_a_peer_sees_what_its_callers_owe():
+    roles = {"partner": {"allow": ["*"], "peer": True}, "buyer": {"allow": ["*"]}}
+    async with Bus.from_config(shop(roles=roles)) as bus:
+        await outcome(bus, Caller("east:ada", ("partner",), via=("east",)))
+        askers = Caller("east", ("partner",)), Caller("eas", ("partner",)), Caller("east", ("buyer",))
+        totals = [(await bus.node.operations("market_usage", Context(each), {}))["total"] for each in askers]
+        assert totals == ["0.10", "0.00", "0.00"]
 
 
 async def test_more_calls_at_once_than_one_transaction_takes():

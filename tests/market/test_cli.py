@@ -6,6 +6,7 @@ import os
 import sys
 import tarfile
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 from bus.rig import raw
@@ -121,6 +122,18 @@ def test_adding_lends_no_trust_to_a_strangers_file():
     ok("add", "weather", "--", sys.executable, WEATHER)
     assert "Nothing was run" in refused("tools")
     assert not Path("ran").exists()
+
+
+def test_a_listing_with_a_like_name_is_not_sent_another_servers_secret():
+    def page(path):
+        way = remote(site.url, headers=[{"name": "Key", "isSecret": True}])
+        return {"server": listing(unquote(path.split("/")[3]), remotes=[way])}
+
+    with website(page) as site:
+        add = ("market", "add", "--registry", site.url, "--yes", "--no-start")
+        assert "MCP_WEATHER__KEY" in ok(*add, "com.example/weather")
+        assert "would be sent MCP_WEATHER__KEY" in refused(*add, "org.example/Weather_")
+        assert "MCP_OTHER__KEY" in ok(*add, "org.example/Weather_", "--name", "other")
 
 
 def npm_and_registry(url):

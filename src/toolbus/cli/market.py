@@ -103,7 +103,7 @@ def subscribe(
     name = name or wanted.partition("/")[2]
     launch = Launch(name, _pairs(inputs, "--set NAME=VALUE"), runner_options, _ask)
     [entry], terms = launch.entries(ways_of(found.server, via)[:1]), installing.terms_of(found, item["registry"])
-    installing.require_room(file, name, entry)
+    installing.require_room(file, name, entry, launch.secrets)
     _show_listing(found.summary() | {"publisher": terms["publisher"]})
     _show_entry(entry, launch.secrets)
     if not (yes or confirm(f"Add it to {file} as {name}?")):

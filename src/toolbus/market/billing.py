@@ -8,8 +8,10 @@ import asyncio
 import logging
 import secrets
 import time
+from calendar import monthrange, timegm
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,14 +21,15 @@ import sqlalchemy as sa
 from toolbus.market.money import millionths, written
 from toolbus.market.settings import Subscription
 from toolbus.protocol.endpoint import Caller, Context, Handler, Middleware, Request
-from toolbus.protocol.errors import LIMITED, McpError
+from toolbus.protocol.errors import LIMITED, McpError, Unavailable
 from toolbus.protocol.revisions import CALL
 from toolbus.protocol.wire import Json
 from toolbus.store.database import Store
 from toolbus.store.market_tables import charges, holds, spending
+from toolbus.store.policy_tables import usage
 
 log = logging.getLogger("toolbus.market")
-_RETRY, _BATCH = 0.5, 500
+_RETRY, _BATCH, _PATIENCE = 0.5, 500, 10.0
 _HOLD = holds.insert()
 _END_HOLDS = holds.delete().where(holds.c.id.in_(sa.bindparam("ids", expanding=True))).returning(holds.c.id)
 
@@ -105,7 +108,8 @@ class Accounts:
 
     async def _billed(self, call: _Call, send: Callable[[], Awaitable[Json]]) -> Json:
         try:
-            await self._join(self._starting, call)
+            if not await self._join(self._starting, call):
+                raise Unavailable(f"{call.charge.tool} has a price, and the store, which holds it, does not answer.")
             if call.refusal:
                 raise call.refusal
             result = await send()
@@ -115,12 +119,15 @@ class Accounts:
             if call.may_be_held or not call.refusal:
                 await self._join(self._ending, call)
 
-    async def _join(self, queue: _Queue, call: _Call) -> None:
-        """Wait until the step has been tried. It is taken even if its call is cancelled."""
+    async def _join(self, queue: _Queue, call: _Call) -> bool:
+        """Whether the step was tried in time. It is taken even if its call is cancelled, or stops waiting."""
         queue.append((call, tried := asyncio.Event()))
         if self._writer is None or self._writer.done():
             self._writer = asyncio.create_task(self._keep_writing())
-        await tried.wait()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PATIENCE):
+                await tried.wait()
+        return tried.is_set()
 
     async def _keep_writing(self) -> None:
         while self._starting or self._ending:
@@ -204,6 +211,17 @@ class Accounts:
         sums = {"subscribers": subscribers, "publishers": publishers, "held": held}
         totals = {key: {who: written(amount) for who, amount in each.items()} for key, each in sums.items()}
         return {"month": month, "lines": lines, **totals, "total": written(subscribers.total())}
+
+    async def audited(self, month: str) -> dict[tuple[str, str], int]:
+        """The audit's count of the month's successful calls of each charged tool, by caller and tool."""
+        year, number = map(int, month.split("-"))
+        first, charged = timegm((year, number, 1, 0, 0, 0)) // 86400, charges.c.month == month
+        query = sa.select(usage.c.caller, usage.c.tool, sa.func.sum(usage.c.ok)).where(
+            usage.c.day.between(first, first + monthrange(year, number)[1] - 1),
+            usage.c.tool.in_(sa.select(charges.c.tool).where(charged)),
+        )
+        rows = await self._store.rows(query.group_by(usage.c.caller, usage.c.tool))
+        return {(caller, tool): int(ok) for caller, tool, ok in rows}
 
     async def close(self) -> None:
         self._closing = True

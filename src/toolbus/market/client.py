@@ -31,8 +31,10 @@ class Client:
         return await self._request(f"servers/{quote(name, safe='')}/versions/{quote(version, safe='')}")
 
     async def publish(self, document: Json) -> Json:
-        if self.url == OFFICIAL_REGISTRY:  # It has no room for them.
-            document = document | {"_meta": {key: each for key, each in document["_meta"].items() if key != TOOLS}}
+        if self.url == OFFICIAL_REGISTRY and isinstance(
+            meta := document.get("_meta"), dict
+        ):  # It has no room for them.
+            document = document | {"_meta": {key: each for key, each in meta.items() if key != TOOLS}}
         return await self._request("publish", encode(document))
 
     async def search(self, query: str, n: int) -> list[Json]:

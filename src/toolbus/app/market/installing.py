@@ -1,7 +1,8 @@
 """Adding, removing and trying servers. These run commands, so they happen in a person's own process, never a node's."""
 
+import re
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -87,10 +88,13 @@ def _drafted(file: Path, name: str, entry: Json, terms: Json | None) -> _Draft:
     return draft
 
 
-def require_room(file: Path, name: str, entry: Json) -> None:
+def require_room(file: Path, name: str, entry: Json, secrets: Iterable[str] = ()) -> None:
     """Refuse, before anyone is asked and anything is run, what could not be added."""
     _alone(file, name, entry)
     _drafted(file, name, entry, None)
+    # `Weather_` and `weather` are two servers, and make one variable's name.
+    for variable in sorted({*secrets} & {*re.findall(r"\w+", str(Draft(file).data))}):
+        raise UsageError(f"{name} would be sent {variable}, which {file} uses for another. Give it another --name.")
 
 
 async def add(file: Path, name: str, entry: Json, terms: Json | None, *, start: bool = True) -> list[Json] | None:

@@ -1,9 +1,6 @@
 """The market's operations, its routes, and prices on the road. No operation here runs a command or edits the file."""
 
 import re
-from calendar import monthrange
-from collections import Counter
-from datetime import date
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Annotated
 
@@ -156,16 +153,17 @@ class Market(Part):
         if month and not re.fullmatch(r"2[0-9]{3}-(0[1-9]|1[0-2])", month):
             raise UsageError(f"Write the month as {this_month()}.")
         me, is_owner = ctx.caller.name, self.node.governance.stands(ctx.caller, "owner")
+        is_peer = any(role.peer for role in self.node.governance.roles_of(ctx.caller))
 
         def wanted(payer: str, payee: str | None) -> bool:
-            return (is_owner or me in (payer, payee)) and subscriber in (None, payer) and publisher in (None, payee)
+            is_mine = is_owner or me in (payer, payee) or (is_peer and payer.startswith(f"{me}:"))
+            return is_mine and subscriber in (None, payer) and publisher in (None, payee)
 
         statement = await self.accounts.statement(month := month or this_month(), wanted)
-        first, audited = date.fromisoformat(f"{month}-01"), Counter[tuple[str, str]]()
-        last = first.replace(day=monthrange(first.year, first.month)[1])
-        for row in await self.node.governance.trail.usage(first, last, subscriber):
-            audited[row["caller"], row["tool"]] += row["ok"]
-        for line in statement["lines"]:
-            line["audited"] = audited[line["subscriber"], line["tool"]]
+        if statement["lines"]:
+            await self.node.governance.trail.fold()
+            audited = await self.accounts.audited(month)
+            for line in statement["lines"]:
+                line["audited"] = audited.get((line["subscriber"], line["tool"]), 0)
         budget = self._budget(ctx.caller)
         return statement | {"budget": None if budget is None else written(budget)}
