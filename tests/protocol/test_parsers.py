@@ -14,8 +14,9 @@ from toolbus import McpError
 from toolbus.protocol import messages
 from toolbus.protocol.framing import Events, Lines
 from toolbus.protocol.headers import check_param_headers, marks_of, param_headers
+from toolbus.protocol.schema import Schema
 from toolbus.protocol.templates import UriTemplate
-from toolbus.protocol.wire import decode, encode
+from toolbus.protocol.wire import canonical, decode, encode
 
 KEYS = st.sampled_from(["jsonrpc", "id", "method", "params", "_meta", "result", "properties", "x-mcp-header", "type"])
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()
@@ -42,10 +43,10 @@ def test_events_are_the_same_however_they_are_cut(events, end, cuts):
     assert fed(Events(), data.encode(), cuts) == [("message", "\n".join(lines).encode()) for lines in events]
 
 
-@pytest.mark.parametrize("data", [b"data: " + b"x" * 101 + b"\n", b"data: x\n" * 200, b"data\n" * 200])
-def test_an_event_past_the_limit_is_refused(data):
+@pytest.mark.parametrize("stream", [b"data: " + b"x" * 101 + b"\n", b"data: x\n" * 200, b"data\n" * 200])
+def test_an_event_past_the_limit_is_refused(stream):
     with pytest.raises(ValueError, match="over 100 bytes"):
-        Events(limit=100).feed(data + b"\n")
+        Events(limit=100).feed(stream + b"\n")
 
 
 @given(VALUES)
@@ -107,3 +108,47 @@ def test_a_template_reads_what_was_put_in(name, path, query):
 def test_any_template_matches_or_does_not(template, uri):
     parsed = UriTemplate(template)
     assert set(parsed.match(uri) or ()) <= set(parsed.names)
+
+
+def test_an_event_that_was_cut_off_is_asked_for_again():
+    events = Events()
+    assert events.feed(b'id: 1\ndata: a\n\nid: 2\ndata: {"cut') == [("message", b"a")]
+    events.reconnect()
+    assert (events.last_id, events.feed(b"data: b\n\n"), events.last_id) == ("1", [("message", b"b")], "1")
+
+
+def test_what_can_be_read_can_be_written_from_deeper_in_the_stack():
+    def from_below(levels, value):
+        return from_below(levels - 1, value) if levels else (encode(value), canonical(value))
+
+    text = b"[" * 900 + b"]" * 900
+    assert from_below(200, decode(text)) == (text, text)
+
+
+def test_a_problem_deep_in_a_recursive_union_is_named():
+    arms = [{"type": "object", "properties": {"of": {"$ref": "#/$defs/rule"}}, "title": name} for name in "ab"]
+    schema, value = Schema({"properties": {"of": {"$ref": "#/$defs/rule"}}, "$defs": {"rule": {"anyOf": arms}}}), 1
+    for _ in range(60):
+        value = {"of": value}
+    [problem] = schema.problems(value)
+    assert problem.startswith("of: ") and "must fit one of [{" in problem
+
+
+@pytest.mark.parametrize(("size", "named"), [(1000, 5), (1_000_000, 1)])
+def test_of_a_large_value_only_the_first_problem_is_named(size, named):
+    problems = Schema({"items": {"type": "string"}}).problems([1] * size)
+    assert problems == [f'{at}: 1 is not of type "string"' for at in range(named)]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        ({"pattern": "^(a+)+$"}, b'"%b!"' % (b"a" * 100)),
+        ({"pattern": r"^(?=a)(a+)+\1$"}, b'"%b!"' % (b"a" * 100)),
+        ({"maximum": 5}, b"1e999999999"),
+        ({"multipleOf": 0.1}, b"1e-999999999"),
+        ({"oneOf": [{}, {}]}, b"1"),
+    ],
+)
+def test_a_check_that_could_take_for_ever_ends(schema, text):
+    assert len(Schema(schema).problems(decode(text))) == 1

@@ -7,6 +7,8 @@ from toolbus.protocol.errors import UsageError
 from toolbus.protocol.schema import invalid_arguments, unknown_arguments
 from toolbus.protocol.wire import Json, decode
 
+_MOST_CHOICES, _DEEPEST = 200, 8
+
 
 def from_words(tool: str, schema: Json, words: list[str]) -> Json:
     """One word may be a JSON object instead. A key that is repeated makes a list."""
@@ -29,35 +31,40 @@ def from_words(tool: str, schema: Json, words: list[str]) -> Json:
     return arguments
 
 
-def _choices(schema: Any, root: Json, depth: int = 0) -> list[Json]:
+def _listed(schema: Json, keyword: str) -> list[Any]:
+    return found if isinstance(found := schema.get(keyword), list) else []
+
+
+def _choices(schema: Any, root: Json, seen: set[int]) -> list[Json]:
     """The plain schemas that a value may fit, through references and unions."""
-    if not isinstance(schema, dict) or depth > 8:
+    if not isinstance(schema, dict) or id(schema) in seen or len(seen) >= _MOST_CHOICES:
         return []
-    inner = [each for union in ("anyOf", "oneOf", "allOf") for each in schema.get(union) or ()]
+    seen.add(id(schema))
+    inner = [each for union in ("anyOf", "oneOf", "allOf") for each in _listed(schema, union)]
     if str(schema.get("$ref")).startswith("#/"):
         inner.append(root)
         for step in schema["$ref"].split("/")[1:]:
             inner[-1] = inner[-1].get(step) if isinstance(inner[-1], dict) else None
-    return [schema, *(choice for each in inner for choice in _choices(each, root, depth + 1))]
+    return [schema, *(choice for each in inner for choice in _choices(each, root, seen))]
 
 
 def _types(choices: list[Json]) -> list[Any]:
     named = [each.get("type") for each in choices]
-    listed = ["string" for each in choices if any(isinstance(value, str) for value in each.get("enum") or ())]
+    listed = ["string" for each in choices if any(isinstance(value, str) for value in _listed(each, "enum"))]
     return [one for each in named for one in (each if isinstance(each, list) else [each])] + listed
 
 
-def _value(key: str, texts: list[str], schema: Any, root: Json) -> Any:
-    choices = _choices(schema, root)
+def _value(key: str, texts: list[str], schema: Any, root: Json, depth: int = 0) -> Any:
+    choices = _choices(schema, root, set()) if depth < _DEEPEST else []  # A list may be of lists like itself.
     types = _types(choices)
     if "array" in types and (len(texts) > 1 or not (texts[0].lstrip().startswith("[") or "string" in types)):
         items = next((each["items"] for each in choices if "items" in each), None)
-        return [_value(key, [text], items, root) for text in texts]
+        return [_value(key, [text], items, root, depth + 1) for text in texts]
     if len(texts) > 1:
         raise UsageError(f"{key} is given {len(texts)} times, but it is not a list.")
     if "string" in types and not ("array" in types and texts[0].startswith("[")):
         return texts[0]
     try:
-        return decode((texts[0].lower() if "boolean" in types else texts[0]).encode())
+        return decode((texts[0].lower() if "boolean" in types else texts[0]).encode(errors="replace"))
     except ValueError:
         return texts[0]  # Validation then says what was expected.

@@ -85,7 +85,7 @@ class Node:
         self._has_road = True
         await self.apply_servers()
 
-    async def apply_servers(self) -> None:
+    async def apply_servers(self, review_all: bool = True) -> None:
         """Bring the pool and the catalog in line with the file and with `extra_servers`."""
         async with self._changing:
             if not self._has_road:  # A part may learn of a server before the others are ready, or as we close.
@@ -94,7 +94,7 @@ class Node:
             extra = {name: each for brought in self.extra_servers.values() for name, each in brought.items()}
             servers = settings.servers | {name: each for name, each in extra.items() if name not in settings.servers}
             self.catalog.configure(servers, settings.aliases)
-            await self.pool.apply(servers)
+            await self.pool.apply(servers, review_all)
 
     async def admit(self, server: str, offer: Json) -> None:
         """Put what a server offers in the catalog, as far as the parts allow."""

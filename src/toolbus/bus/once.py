@@ -39,10 +39,12 @@ class _Running(Channel):
     def join(self, ctx: Context) -> Awaitable[Json]:
         self._repeated.set_result(None)
         self._ctx, self._repeated = ctx, asyncio.Future()
-        return asyncio.shield(self.task)  # It goes on if its caller hangs up: that is just how a reply gets lost.
+        self._reply = asyncio.shield(self.task)  # It goes on if its caller hangs up: that is how a reply gets lost.
+        return self._reply
 
     def notify(self, method: str, params: Json) -> None:
-        (self._ctx.progress if method == PROGRESS else self._ctx.log)(params)
+        if not self._reply.done():
+            (self._ctx.progress if method == PROGRESS else self._ctx.log)(params)
 
     async def ask(self, questions: dict[str, Json]) -> dict[str, Json]:
         while True:

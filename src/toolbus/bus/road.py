@@ -1,5 +1,6 @@
 """The bus as an endpoint, and the one road that every use of a tool, prompt or resource takes."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -52,6 +53,7 @@ class Stages:
 class Road:
     def __init__(self, catalog: Catalog, pool: Pool, store: Store, listeners: Listeners) -> None:
         self.catalog, self.pool, self._listeners, self.once = catalog, pool, listeners, Once(store)
+        self._subscribed: Counter[str] = Counter()
         self.compose(RoadSettings(), Stages())
 
     def compose(self, settings: RoadSettings, stages: Stages) -> None:
@@ -93,7 +95,7 @@ class Road:
             found = page(kind.field, entries, request.params, self._page_size)
             return found | {kind.field: [self._show(entry, ctx) for entry in found[kind.field]]}
         if request.method == LISTEN:
-            return await listen(request, ctx, self._listeners, self._road)
+            return await listen(request, ctx, self._listeners, self._road, self._subscribed)
         if request.method == DISCOVER:
             return {"capabilities": _CAPABILITIES, **self._instructions(ctx.caller)}
         raise no_such_method(request.method)

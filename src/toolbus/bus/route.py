@@ -14,8 +14,8 @@ from toolbus.catalog.names import uri_prefix
 from toolbus.connections.pool import Pool
 from toolbus.protocol.endpoint import Channel, Context, Handler, Request
 from toolbus.protocol.errors import METHOD_NOT_FOUND, McpError, Unavailable
-from toolbus.protocol.listeners import URIS
-from toolbus.protocol.revisions import COMPLETE, LISTEN, READ, UPDATED
+from toolbus.protocol.listeners import URIS, covers
+from toolbus.protocol.revisions import ACKNOWLEDGED, COMPLETE, LISTEN, READ, UPDATED
 from toolbus.protocol.wire import Json
 
 log = logging.getLogger("toolbus.bus")
@@ -92,6 +92,8 @@ async def _contents(pending: Awaitable[Json], entry: Entry) -> Json:
     result = await pending
     if "cacheScope" in result:  # Who may read it is our decision, so no shared cache may keep it.
         result = result | {"cacheScope": "private"}
+    if type(fresh_for := result.get("ttlMs", 0)) is not int or fresh_for < 0:
+        result = result | {"ttlMs": 0}
     if entry.wire != entry.key and isinstance(contents := result.get("contents"), list):
         result = result | {"contents": [_renamed(part, entry) for part in contents]}
     return result
@@ -104,8 +106,13 @@ def _renamed(part: Json, entry: Entry) -> Json:
 
 
 class _Renaming(Channel):
+    """Passes on only what was subscribed to, under the URI that the caller knows."""
+
     def __init__(self, channel: Channel, entry: Entry) -> None:
         self._channel, self._entry = channel, entry
 
     def notify(self, method: str, params: Json) -> None:
-        self._channel.notify(method, _renamed(params, self._entry) if method == UPDATED else params)
+        if method == ACKNOWLEDGED:
+            self._channel.notify(method, params)
+        elif method == UPDATED and covers(self._entry.key, str(params.get("uri"))):
+            self._channel.notify(method, _renamed(params, self._entry))

@@ -25,6 +25,7 @@ class Shelf:
     def __init__(self, kind: Kind, entries: list[Entry], aliases: Mapping[str, str]) -> None:
         self.entries = entries
         self.by_name: dict[str, Entry] = {}  # By wire name, id or alias.
+        self.claims: dict[str, list[Entry]] = {}  # By the URI that their servers know.
         self._name_by_uri() if kind in (RESOURCE, TEMPLATE) else self._name_by_prefix()
         self.by_name |= {entry.id: entry for entry in entries}
         declared = [(alias, entry) for entry in entries for alias in entry.declared("aliases") if ":" not in alias]
@@ -46,9 +47,10 @@ class Shelf:
             entry.wire, self.by_name[wire] = wire, entry
 
     def _name_by_uri(self) -> None:
-        claims = Counter(entry.key for entry in self.entries)
         for entry in self.entries:
-            entry.wire = entry.key if claims[entry.key] == 1 else uri_prefix(entry.server) + entry.key
+            self.claims.setdefault(entry.key, []).append(entry)
+        for entry in self.entries:
+            entry.wire = entry.key if len(self.claims[entry.key]) == 1 else uri_prefix(entry.server) + entry.key
             self.by_name[entry.wire] = entry
 
 
@@ -114,8 +116,7 @@ class Catalog:
             if uri.startswith(prefix := uri_prefix(name)):
                 hosts, bare = [name], uri.removeprefix(prefix)
                 break
-        listed = [each for name in hosts for each in self.entries(RESOURCE, server=name) if each.key == bare]
-        if listed:
+        if listed := [each for each in self.shelf(RESOURCE).claims.get(bare, ()) if each.server in hosts]:
             return listed[0] if len(listed) == 1 else None
         templates = [each for name in hosts for each in self.entries(TEMPLATE, server=name)]
         fitting = [each for each in templates if each.template.match(bare) is not None]

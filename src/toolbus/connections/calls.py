@@ -89,7 +89,7 @@ class Calls:
     def _receive(self, message: Any, on_stream_of: Call | None) -> None:
         if type(message) is not dict:
             for each in message if type(message) is list else ():
-                self._receive(each, on_stream_of)
+                self._receive(each if type(each) is dict else None, on_stream_of)
             return
         self.last_heard = monotonic()
         if "method" not in message:

@@ -57,10 +57,10 @@ class ChildLink(Link, asyncio.SubprocessProtocol):
     def send(self, message: Json, call: Call | None = None, headers: dict[str, str] | None = None) -> None:
         if self._going.is_set() and call:
             self._mourner.add_done_callback(lambda _: call.fail(Unavailable(self.ended.result())))
-        elif self._pipe.backlog > 2 * MAX_MESSAGE and call:
-            call.fail(Unavailable("is not reading what it is sent"))
-        else:
+        elif self._pipe.backlog <= 2 * MAX_MESSAGE:
             self._pipe.send(message)
+        elif call:
+            call.fail(Unavailable("is not reading what it is sent"))
 
     def last_words(self) -> str:
         return self.stderr.tail()

@@ -15,15 +15,16 @@ from toolbus.protocol.wire import Json, decode, encode
 _POST = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
 _GET = {"accept": "text/event-stream"}
 _LONGEST_PAUSE = 30
+_SIGN_IN = ". Give it valid credentials in `headers` or, if it has none there, sign in with `toolbus login`"
 # Others, such as a proxy's 408 or 503, may come after the request has run.
-_REFUSALS = {400, 401, 402, 403, 404, 405, 406, 407, 411, 413, 414, 415, 421, 429, 431}
+_REFUSALS = {400, 401, 402, 403, 404, 405, 406, 407, 410, 411, 413, 414, 415, 421, 429, 431}
 
 
 class Refused(Unavailable):
     """A status by which a server says that it did not run the request."""
 
     def __init__(self, status: int, detail: str = "") -> None:
-        fix = ". Give it credentials in `headers`, or sign in with `toolbus login`" if status in (401, 403) else ""
+        fix = _SIGN_IN if status in (401, 403) else ""
         super().__init__(f"answered HTTP {status}{f' ({detail[:200]})' if detail else ''}{fix}")
         self.status = status
 
@@ -143,6 +144,7 @@ class HttpLink(_WebLink):
 
     async def _get(self, events: Events, call: Call | None) -> bool:
         """Read one GET stream to its end. Whether the server gave one."""
+        events.reconnect()
         headers = _GET | self._conversation() | ({"last-event-id": events.last_id} if events.last_id else {})
         async with self._web.request("GET", self._url, headers) as response:
             self._listening.set()
@@ -169,9 +171,8 @@ class HttpLink(_WebLink):
                 pause = 0.5
             except (TransportError, ValueError):
                 pause = min(pause * 2, _LONGEST_PAUSE)
-            had_one, last_id, events = self._listening.is_set(), events.last_id, Events()
-            events.last_id = last_id
-            await asyncio.sleep(pause)
+            had_one = self._listening.is_set()
+            await asyncio.sleep(max(pause, events.retry or 0))
 
     async def close(self) -> None:
         try:

@@ -87,10 +87,12 @@ class Legacy(Era):
                 listening.cancel()
             raise Unavailable(self._calls.link.ended.result())
         finally:
-            self._subscribers -= Counter(uris)
-            for uri in set(uris) - self._subscribers.keys():
-                with suppress(McpError):
-                    await self._calls.call("resources/unsubscribe", {"uri": uri}, Context(), 2)
+            self._subscribers.subtract(uris)
+            for uri in uris:
+                if self._subscribers.get(uri) == 0:
+                    del self._subscribers[uri]
+                    with suppress(McpError):
+                        await self._calls.call("resources/unsubscribe", {"uri": uri}, Context(), 2)
 
     def on_message(self, message: Json, call: Call | None) -> None:
         method, params = message["method"], message["params"]

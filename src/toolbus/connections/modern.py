@@ -91,7 +91,7 @@ class Modern(Era):
 
     def _learn_marks(self, tool: Json) -> bool:
         """Whether the tool may be listed: the spec hides one whose header markings are invalid."""
-        with suppress(LookupError, TypeError):  # The catalog reports a malformed tool.
+        with suppress(LookupError, TypeError, RecursionError):  # The catalog reports a malformed tool.
             try:
                 self._marks[tool["name"]] = marks_of(tool["inputSchema"])
             except ValueError as error:
@@ -101,12 +101,11 @@ class Modern(Era):
 
     async def _more_rounds(self, request: Request, ctx: Context, result: Json) -> Json:
         for round in range(MAX_ROUNDS):
-            if (kind := result.get("resultType", "complete")) == "complete":
-                return result
-            questions = result.get("inputRequests") or {}
-            if kind != "input_required" or type(questions) is not dict or set(map(type, questions.values())) - {dict}:
-                raise McpError(INVALID_REQUEST, f"The server sent a result that we cannot follow, of type {kind!r}.")
+            kind, questions = result["resultType"], result.get("inputRequests") or {}
             again = {"requestState": result["requestState"]} if "requestState" in result else {}
+            well_formed = type(questions) is dict and all(type(each) is dict for each in questions.values())
+            if not (kind == "input_required" and well_formed and (questions or again)):  # With neither, it would rerun.
+                raise McpError(INVALID_REQUEST, f"The server sent a result that we cannot follow, of type {kind!r}.")
             if questions:
                 again["inputResponses"] = await self._answers(questions, ctx)
             else:
@@ -115,6 +114,8 @@ class Modern(Era):
                 result = await self._send(request.method, request.params | again, ctx, self._settings.call_timeout)
             except Unavailable as error:  # The earlier rounds did run.
                 raise OutcomeUnknown(error.message) from None
+            if result.get("resultType", "complete") == "complete":
+                return result
         raise McpError(INVALID_REQUEST, f"The server still wanted input after {MAX_ROUNDS} rounds.")
 
     async def _answers(self, questions: dict[str, Json], ctx: Context) -> dict[str, Json]:

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import logging
 import os
+import random
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from time import monotonic
@@ -37,10 +38,13 @@ async def read_list(connection: Endpoint, kind: Kind) -> list[Json]:
     for _ in range(MAX_PAGES):
         page = await connection.handle(Request(kind.method, params), Context())
         items += found if isinstance(found := page.get(kind.field), list) else []
-        if not isinstance(cursor := page.get("nextCursor"), str) or cursor in seen or len(items) >= MAX_ITEMS:
+        if len(items) > MAX_ITEMS:
             break
+        if not isinstance(cursor := page.get("nextCursor"), str) or cursor in seen:
+            return items
         seen.add(cursor)
         params = {"cursor": cursor}
+    log.warning("a server's %s has over %d items or %d pages; the rest is left out", kind.method, MAX_ITEMS, MAX_PAGES)
     return items[:MAX_ITEMS]
 
 
@@ -100,8 +104,9 @@ class Follower:
 
     async def _follow(self) -> None:
         while True:
+            recheck = _RECHECK * random.uniform(0.8, 1)  # Nodes that started together do not ask together.
             try:  # A server behind an address may be deployed anew, with nothing to say so.
-                await asyncio.wait_for(self._noticed.wait(), _RECHECK if self._offer["transport"] == "http" else None)
+                await asyncio.wait_for(self._noticed.wait(), recheck if self._offer["transport"] == "http" else None)
             except TimeoutError:
                 self._stale.update(KINDS)
             self._noticed.clear()

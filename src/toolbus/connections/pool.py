@@ -48,8 +48,11 @@ class Pool:
         self._retiring: dict[asyncio.Task[None], Member] = {}
         self._sweeper = asyncio.create_task(self._sweep())
 
-    async def apply(self, servers: dict[str, ServerSettings]) -> None:
-        """Make these the servers. Those that are unchanged are not touched, and no call in flight is dropped."""
+    async def apply(self, servers: dict[str, ServerSettings], review_all: bool = True) -> None:
+        """Make these the servers. Those that are unchanged are not touched, and no call in flight is dropped.
+
+        Their offers are handed on again only if `review_all`, for when the rules that admit them may have changed.
+        """
         old = self.servers
         kept = {
             name for name in old if name in servers and _how_it_runs(old[name].settings) == _how_it_runs(servers[name])
@@ -65,8 +68,8 @@ class Pool:
             self._retiring[task := asyncio.create_task(old[name].close(old[name].settings.max_call_time))] = old[name]
             task.add_done_callback(self._retiring.pop)
         for name, upstream in list(self.servers.items()):
-            upstream.settings = servers[name]
-            if upstream.offer is not None:
+            changed, upstream.settings = name in new or upstream.settings != servers[name], servers[name]
+            if upstream.offer is not None and (review_all or changed):
                 await self._on_offer(name, upstream.offer)
                 self._known.add(upstream)
 

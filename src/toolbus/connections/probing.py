@@ -40,6 +40,7 @@ async def connected(
 ) -> AsyncIterator[Modern | Legacy]:
     """Open a connection by the first way that works. Raises `Unavailable`."""
     failure = Unavailable("has a `transport` that none of its `protocol_versions` can use")
+    spoke_mcp = False
     for way in ways(settings, remembered):
         link = link_by(way[0])
         try:
@@ -47,7 +48,8 @@ async def connected(
                 await link.open()
                 connection = await _greet(link, settings, modern=way[1])
             except McpError as error:
-                failure = _explained(error)
+                if not (spoke_mcp and isinstance(error, TransportError)):  # Its own words say more than a wrong way's.
+                    failure, spoke_mcp = _explained(error), not isinstance(error, TransportError)
                 if _may_be_the_way(error, link):
                     continue
                 break

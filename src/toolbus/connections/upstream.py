@@ -22,7 +22,17 @@ from toolbus.connections.settings import PoolSettings, ServerSettings
 from toolbus.connections.turns import Turns
 from toolbus.connections.web import Credentials, Network
 from toolbus.protocol.endpoint import Context, Request
-from toolbus.protocol.errors import OUTCOME_UNKNOWN, UNAVAILABLE, McpError, OutcomeUnknown, TransportError, Unavailable
+from toolbus.protocol.errors import (
+    HEADER_MISMATCH,
+    INVALID_REQUEST,
+    OUTCOME_UNKNOWN,
+    UNAVAILABLE,
+    UNSUPPORTED_VERSION,
+    McpError,
+    OutcomeUnknown,
+    TransportError,
+    Unavailable,
+)
 from toolbus.protocol.revisions import CALL, LISTEN
 from toolbus.protocol.wire import Json
 
@@ -116,6 +126,11 @@ class Upstream:
 
     def _answered(self, error: McpError, request: Request) -> McpError:
         """A server's own error. Whatever its code, the tool may have acted first, and then passed on another's."""
+        if error.code in (
+            HEADER_MISMATCH,
+            UNSUPPORTED_VERSION,
+        ):  # Our caller would take it for its own, and try again.
+            return McpError(INVALID_REQUEST, f"The server {self.name!r} said: {error.message}")
         if request.method != CALL or (self.settings.peer and error.code == UNAVAILABLE):
             return McpError(error.code, error.message, error.data, outcome=error.outcome)
         code = OUTCOME_UNKNOWN if error.code == UNAVAILABLE else error.code

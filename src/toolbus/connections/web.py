@@ -22,7 +22,7 @@ class Response:
 
     @property
     def streams(self) -> bool:
-        return self.headers.get("content-type", "").startswith("text/event-stream")
+        return self.headers.get("content-type", "").lower().startswith("text/event-stream")
 
     async def read(self) -> bytes:
         parts, size = [], 0

@@ -7,10 +7,13 @@ Params and results may be shared, so whoever changes one changes a copy.
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
+from math import inf
 from types import MethodType
 from typing import Any, Protocol
 
 from toolbus.protocol.errors import METHOD_NOT_FOUND, MISSING_CAPABILITY, McpError
+from toolbus.protocol.messages import object_param
 from toolbus.protocol.revisions import LOG, LOG_LEVELS, PROGRESS, QUESTIONS
 from toolbus.protocol.wire import Json
 
@@ -75,9 +78,13 @@ class Context:
     session: Session | None = None
     headers: Mapping[bytes, bytes] | None = None  # Of a modern HTTP request, whose Mcp-Param-* must be checked.
     deadline: float | None = None  # On the clock of `time.monotonic`.
+    progressed: float | Decimal = -inf
 
     def progress(self, params: Json) -> None:
-        if self.progress_token is not None:
+        """Progress must rise, though a second try or round starts its count again."""
+        done = params.get("progress")
+        if self.progress_token is not None and isinstance(done, int | float | Decimal) and done > self.progressed:
+            self.progressed = done
             self.channel.notify(PROGRESS, {**params, "progressToken": self.progress_token})
 
     def log(self, params: Json) -> None:
@@ -91,10 +98,12 @@ class Context:
         return await self.channel.ask(questions)
 
     def _require(self, question: Json) -> None:
-        if (name := QUESTIONS.get(question.get("method", ""))) is None:
+        if (name := QUESTIONS.get(str(question.get("method")))) is None:
             raise McpError(METHOD_NOT_FOUND, f"{question.get('method')!r} is not a question that a server may ask.")
-        params, declared = question.get("params") or {}, self.capabilities.get(name)
+        params, declared = object_param(question, "params"), self.capabilities.get(name)
         feature = "url" if params.get("mode") == "url" else "tools" if params.get("tools") else None
+        if name == "elicitation" and isinstance(declared, dict) and "url" in declared:
+            feature = feature or "form"  # Forms go without saying only while no mode is named.
         if not isinstance(declared, dict) or (feature and feature not in declared):
             needed: Json = {name: {feature: {}} if feature else {}}
             message = f"This needs a client that supports {name}{f' with {feature}' if feature else ''}."

@@ -54,7 +54,7 @@ class McpError(Exception):
 
     @staticmethod
     def from_wire(error: Any) -> "McpError":
-        if not isinstance(error, dict) or not isinstance(error.get("code"), int):
+        if not isinstance(error, dict) or type(error.get("code")) is not int:
             return McpError(INTERNAL, f"The peer sent a malformed error: {str(error)[:200]}")
         return McpError(error["code"], str(error.get("message", "")), error.get("data"))
 

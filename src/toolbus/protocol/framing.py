@@ -33,11 +33,16 @@ class Events:
     """Feed it chunks of an event stream; it returns `(event, data)`. Raises `ValueError` past the limit."""
 
     def __init__(self, limit: int = MAX_MESSAGE) -> None:
-        self._lines, self._limit = Lines(limit + len(b"data: ")), limit
+        self._limit = limit
+        self.last_id: str | None = None  # Of the last event that arrived whole.
+        self.retry: float | None = None  # Seconds that the server asks us to wait before reconnecting.
+        self.reconnect()
+
+    def reconnect(self) -> None:
+        """Forget an event that was cut off: the server sends it again."""
+        self._lines, self._id = Lines(self._limit + len(b"data: ")), self.last_id
         self._event, self._size, self._after_return = b"", 0, False
         self._data: list[bytes] = []
-        self.last_id: str | None = None
-        self.retry: float | None = None  # Seconds that the server asks us to wait before reconnecting.
 
     def feed(self, chunk: bytes) -> list[tuple[str, bytes]]:
         if not chunk:
@@ -54,7 +59,7 @@ class Events:
                 continue
             if self._data:
                 events.append((self._event.decode(errors="replace") or "message", b"\n".join(self._data)))
-            self._event, self._data, self._size = b"", [], 0
+            self._event, self._data, self._size, self.last_id = b"", [], 0, self._id
         return events
 
     def _field(self, line: bytes) -> None:
@@ -66,7 +71,7 @@ class Events:
         elif name == b"event":
             self._event = value
         elif name == b"id" and b"\0" not in value:
-            self.last_id = value.decode(errors="replace")
+            self._id = value.decode(errors="replace")
         elif name == b"retry" and value.isdigit() and len(value) < 10:
             self.retry = int(value) / 1000
 

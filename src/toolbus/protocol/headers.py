@@ -23,7 +23,7 @@ _NOT_SCHEMAS = ("const", "default", "enum", "examples")
 
 
 def encode_value(value: Any) -> str:
-    text = str(value).lower() if isinstance(value, bool) else str(value)
+    text = str(value).lower().removesuffix(".0") if isinstance(value, bool | float) else str(value)
     if _PLAIN.fullmatch(text) and not _WRAPPED.fullmatch(text):
         return text
     return f"=?base64?{b64encode(text.encode()).decode()}?="
@@ -33,7 +33,8 @@ def _repeats(header: bytes | None, value: Any) -> bool:
     if header is None or value is None:
         return header is None and value is None
     try:
-        text = header.decode("ascii")
+        if not _PLAIN.fullmatch(text := header.decode("ascii")):
+            return False
         if wrapped := _WRAPPED.fullmatch(text):
             text = b64decode(wrapped[1], validate=True).decode()
         if isinstance(value, bool | str):

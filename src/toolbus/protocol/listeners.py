@@ -24,6 +24,11 @@ def wanted(request: Request) -> Json:
     return {name: True for name in LIST_CHANGES if asked.get(name) is True} | ({URIS: uris} if uris else {})
 
 
+def covers(subscribed: str, uri: str) -> bool:
+    """The spec lets a server report a part of what was subscribed to."""
+    return uri == subscribed or uri.startswith(subscribed.rstrip("/") + "/")
+
+
 class Listeners:
     """The serving side of `subscriptions/listen`."""
 
@@ -50,8 +55,7 @@ class Listeners:
 
     def updated(self, uri: str) -> None:
         for granted, channel in list(self._filters.values()):
-            # The spec lets a server report a part of what was subscribed to.
-            if any(uri == each or uri.startswith(each.rstrip("/") + "/") for each in granted.get(URIS, ())):
+            if any(covers(each, uri) for each in granted.get(URIS, ())):
                 channel.notify(UPDATED, {"uri": uri})
 
 
@@ -73,11 +77,12 @@ class Subscription(Channel):
         if method != ACKNOWLEDGED:
             self._deliver(method, params)
         elif not self._granted.done():
-            self._granted.set_result(params.get("notifications") or {})
+            self._granted.set_result(granted if isinstance(granted := params.get("notifications"), dict) else {})
 
     async def granted(self) -> Json:
         """Wait for the acknowledgement, and return the part of the filter that will be honoured."""
-        await asyncio.wait([self._granted, self.task], return_when=asyncio.FIRST_COMPLETED)
+        if not self._granted.done():
+            await asyncio.wait([self._granted, self.task], return_when=asyncio.FIRST_COMPLETED)
         if self._granted.done():
             return self._granted.result()
         if not self.task.cancelled():

@@ -4,6 +4,7 @@ fastjsonschema compiles a schema to code, so the portable profile may be given o
 """
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -11,34 +12,55 @@ from toolbus.protocol.errors import ToolError, did_you_mean
 from toolbus.protocol.wire import Json, encode
 
 _MOST_PROBLEMS, _LONGEST_PROBLEM = 5, 300
+_EXPLAINED_IN_FULL = 50_000  # Characters. Of a larger value, only the first problem is named.
+# Offline: a server's schema must not make us fetch an address or read a file.
+_OPTIONS: Json = {"validate_formats": False, "offline": True}
 _Checks = tuple[Callable[[Any], bool], Callable[[Any], Iterator[str]]]
 
 
 def _compiled(schema: Json) -> _Checks:
     import jsonschema_rs
 
-    # Offline: a server's schema must not make us fetch an address or read a file.
-    validator = jsonschema_rs.validator_for(schema, validate_formats=False, offline=True)
+    accepts = jsonschema_rs.validator_for(schema, **_OPTIONS).is_valid
+    explainer = cache(lambda: _explainer(schema))
 
     def problems(value: Any) -> Iterator[str]:
-        for error in validator.iter_errors(value):
-            place, message = ".".join(map(str, error.instance_path)), error.message
-            if len(message) > _LONGEST_PROBLEM:  # The value comes first, and what was expected last.
+        if accepts(value):
+            return
+        try:  # The library finds every error before it hands over the first.
+            find = explainer().validate if len(encode(value)) > _EXPLAINED_IN_FULL else explainer().iter_errors
+            errors = list(islice(find(value) or (), _MOST_PROBLEMS))
+        except jsonschema_rs.ValidationError as first:
+            errors = [first]
+        if not errors:
+            yield "it does not fit the schema"
+        for error in errors:
+            place, message = ".".join(map(str, error.instance_path))[-_LONGEST_PROBLEM:], error.message
+            if len(message) > 2 * _LONGEST_PROBLEM:  # The value comes first, and what was expected last.
                 message = f"{message[:60]}...{message[-200:]}"
-            if error.schema_path and error.schema_path[-1] in ("anyOf", "oneOf"):
-                message += f": {encode(_follow(schema, error.schema_path)).decode()[:_LONGEST_PROBLEM]}"
             yield f"{place}: {message}" if place else message
 
-    return validator.is_valid, problems
+    return accepts, problems
 
 
-def _follow(node: Any, path: list[Any]) -> Any:
-    try:
-        for step in path:
-            node = node[step]
-    except (LookupError, TypeError):
-        return []
-    return node
+def _explainer(schema: Json) -> Any:
+    """A validator that does not ask why each arm of a union fails: in a recursive schema that doubles at each level."""
+    import jsonschema_rs
+
+    parts = jsonschema_rs.validator_map_for(schema, **_OPTIONS)
+
+    class Union:
+        def __init__(self, parent: Json, arms: list[Any], path: list[str | int]) -> None:
+            pointer = "/".join(str(step).replace("~", "~0").replace("/", "~1") for step in ["#", *path])
+            self._arms, self._only_one = [parts.get(f"{pointer}/{at}") for at in range(len(arms))], path[-1] == "oneOf"
+            self._wanted = f"{'exactly ' * self._only_one}one of {encode(arms).decode()[:_LONGEST_PROBLEM]}"
+
+        def validate(self, value: Any) -> None:
+            fits = sum(arm.is_valid(value) for arm in self._arms if arm)
+            if all(self._arms) and (fits != 1 if self._only_one else not fits):
+                raise ValueError(f"{encode(value).decode():.100} must fit {self._wanted}")
+
+    return jsonschema_rs.validator_for(schema, keywords={"anyOf": Union, "oneOf": Union}, **_OPTIONS)
 
 
 def _with_older_tuples(node: Any) -> Any:
@@ -83,7 +105,7 @@ class Schema:
             if self.accepts(arguments):
                 return
             problems = self.problems(arguments) + unknown_arguments(self.source, arguments)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             problems = [str(error)]
         raise invalid_arguments(tool, problems)
 

@@ -88,8 +88,25 @@ def encode(value: Any) -> bytes:
         return _encode(value)
     except UnicodeEncodeError:
         return _standard_encode(value)
+    except RecursionError:
+        return _on_a_fresh_stack(_encode, value)
+
+
+def _on_a_fresh_stack(write: Callable[[Any], bytes], value: Any) -> bytes:
+    """Nesting counts against the stack, so what could just be read may be too deep to write from further down."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(write, value).result()
 
 
 def canonical(value: Any) -> bytes:
     """The same bytes for equal values, whatever the order of their keys."""
+    try:
+        return _sorted_encode(value)
+    except RecursionError:
+        return _on_a_fresh_stack(_sorted_encode, value)
+
+
+def _sorted_encode(value: Any) -> bytes:
     return json.dumps(value, sort_keys=True, separators=(",", ":"), default=lambda number: {"": str(number)}).encode()

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import os
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any
 
@@ -22,12 +22,16 @@ from toolbus.protocol.revisions import (
     READ,
     VERSION,
 )
-from toolbus.protocol.wire import Json
+from toolbus.protocol.wire import MAX_MESSAGE, Json
 from toolbus.server.downgrade import downgrade
 from toolbus.server.front import Front, Line, Send
 from toolbus.server.parking import PATIENCE
 
-MAX_BATCH = 1000
+MAX_BATCH, MAX_CALLS = 1000, 20_000
+
+
+def _bad_batch() -> McpError:
+    return McpError(INVALID_REQUEST, f"A batch must have 1 to {MAX_BATCH} messages, of {LAST_WITH_BATCHES} or older.")
 
 
 class _AskingLine(Line):
@@ -48,6 +52,7 @@ class Conversation(Session):
         self.front, self.caller, self.push = front, caller, push
         self.version: str | None = None  # Agreed in the handshake.
         self.last_heard = monotonic()
+        self.backlog: Callable[[], int] = lambda: 0  # Bytes that the client has yet to read.
         self._capabilities: Json = {}
         self._client: Json | None = None
         self._log_level = "info"
@@ -64,11 +69,18 @@ class Conversation(Session):
 
     async def receive(self, message: Any, send: Send) -> Json | list[Json] | None:
         """Take a parsed message or batch, and return its reply if it has one."""
-        if type(message) is list and 0 < len(message) <= MAX_BATCH and (self.version or "") <= LAST_WITH_BATCHES:
-            singles = (self.receive(None if type(each) is list else each, send) for each in message)
-            return [reply for reply in await asyncio.gather(*singles) if isinstance(reply, dict)] or None
+        if type(message) is not list:
+            return await self._single(message, send)
+        if not 0 < len(message) <= MAX_BATCH or (self.version or "") > LAST_WITH_BATCHES:
+            return self.front.failure(None, _bad_batch())
+        replies = await asyncio.gather(*(self._single(each, send, batched=True) for each in message))
+        return [*filter(None, replies)] or None
+
+    async def _single(self, message: Any, send: Send, batched: bool = False) -> Json | None:
         try:
             messages.check(message)
+            if batched and VERSION in messages.meta_of(message):  # It would pass without the headers that repeat it.
+                raise _bad_batch()
         except McpError as error:
             return self.front.failure(messages.id_of(message), error)
         return await self.answer(message, send)
@@ -81,6 +93,10 @@ class Conversation(Session):
         id, method, meta, task = message["id"], message["method"], messages.meta_of(message), asyncio.current_task()
         self._calls[task] = id
         try:
+            if len(self._calls) > MAX_CALLS:
+                raise McpError(LIMITED, f"A client may have at most {MAX_CALLS} requests in flight. Wait for some.")
+            while self.backlog() > MAX_MESSAGE:  # Take on no more for a client that is not reading.
+                await asyncio.sleep(0.02 + len(self._calls) / 5000)
             if VERSION in meta:
                 return await self.front.answer(message, meta, self.caller, send, None)
             self.front.requests += 1
@@ -154,10 +170,11 @@ class Conversation(Session):
 
     async def _subscribe(self, request: Request, ctx: Context) -> Json:
         uri = string_param(request.params, "uri")
-        await self._unsubscribe(request, ctx)
-        if len(self._subscriptions) >= MAX_URIS:
+        if (subscription := self._subscriptions.get(uri)) is None and len(self._subscriptions) >= MAX_URIS:
             raise McpError(LIMITED, f"A session may subscribe to at most {MAX_URIS} resources.")
-        self._subscriptions[uri] = subscription = Subscription(self.front.endpoint, {URIS: [uri]}, ctx, self.announce)
+        if subscription is None or subscription.task.done():
+            subscription = Subscription(self.front.endpoint, {URIS: [uri]}, ctx, self.announce)
+            self._subscriptions[uri] = subscription
         try:
             if not (await subscription.granted()).get(URIS):
                 raise McpError(LEGACY_NOT_FOUND, f"{uri[:200]!r} is unknown, or has no updates to offer.", {"uri": uri})

@@ -14,9 +14,8 @@ def downgrade(method: str, result: Json, version: str) -> Json:
             result = result | {"structuredContent": {"result": value}}
         if version < _KNOWS_ALL_CONTENT and isinstance(blocks := result.get("content"), list):
             result = result | {"content": [_block(block, version) for block in blocks]}
-    elif method == GET and version < _KNOWS_ALL_CONTENT:
-        turns = [turn | {"content": _block(turn.get("content"), version)} for turn in result.get("messages", ())]
-        result = result | {"messages": turns}
+    elif method == GET and version < _KNOWS_ALL_CONTENT and isinstance(turns := result.get("messages"), list):
+        result = result | {"messages": [_turn(turn, version) for turn in turns]}
     elif method == TOOL.method:
         result = result | {"tools": [_tool(tool) for tool in result["tools"]]}
     return result
@@ -27,6 +26,10 @@ def _tool(tool: Json) -> Json:
     if "outputSchema" not in tool or tool["outputSchema"].get("type") == "object":
         return tool
     return {name: value for name, value in tool.items() if name != "outputSchema"}
+
+
+def _turn(turn: Any, version: str) -> Any:
+    return turn | {"content": _block(turn.get("content"), version)} if isinstance(turn, dict) else turn
 
 
 def _block(block: Any, version: str) -> Any:

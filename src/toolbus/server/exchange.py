@@ -20,6 +20,7 @@ class Exchange:
 
     on_hang_up: Callable[[], object] | None = None
     closed = False
+    backlog = 0  # Bytes that wait for the reader.
     _writer: asyncio.Task[None] | None = None
     _watcher: asyncio.Task[None] | None = None
 
@@ -28,7 +29,7 @@ class Exchange:
 
     def push(self, message: Any) -> None:
         """Queue a message. A reader that has fallen far behind loses notifications, never a reply or a question."""
-        if self._writer is None or self._backlog < MAX_BACKLOG or type(message) is list or "id" in message:
+        if self._writer is None or self.backlog < MAX_BACKLOG or type(message) is list or "id" in message:
             self.write(event(encode(message)))
 
     def write(self, data: bytes) -> None:
@@ -39,10 +40,10 @@ class Exchange:
             if b"text/event-stream" not in accepted and b"*/*" not in accepted:
                 return
             self._queue: list[bytes] = []
-            self._backlog, self._wake = 0, asyncio.Event()
+            self._wake = asyncio.Event()
             self._writer = asyncio.create_task(self._write_queue())
         self._queue.append(data)
-        self._backlog += len(data)
+        self.backlog += len(data)
         self._wake.set()
 
     async def _write_queue(self) -> None:
@@ -53,7 +54,7 @@ class Exchange:
                     await self._wake.wait()
                     self._wake.clear()
                     await self._gate.caller(self._headers)  # A stream must not outlive its token.
-                    data, self._queue, self._backlog = b"".join(self._queue), [], 0
+                    data, self._queue, self.backlog = b"".join(self._queue), [], 0
                     await self._send({"type": "http.response.body", "body": data, "more_body": True})
             except HttpError:
                 self.hang_up()

@@ -9,6 +9,7 @@ from toolbus.protocol.endpoint import Caller, Channel, Context, Endpoint, Reques
 from toolbus.protocol.errors import (
     DENIED,
     INVALID_PARAMS,
+    LEGACY_NOT_FOUND,
     LEGACY_URL_REQUIRED,
     McpError,
     no_such_method,
@@ -35,6 +36,7 @@ from toolbus.server.parking import Parking
 from toolbus.telemetry.errors import reported
 
 Send = Callable[[Any], None]  # Queues one message for the caller.
+_RETIRED = {LEGACY_NOT_FOUND: INVALID_PARAMS, LEGACY_URL_REQUIRED: DENIED}  # Codes that a modern server may not send.
 
 
 class Line(Channel):
@@ -77,8 +79,8 @@ class Front:
             own = result.get("_meta")
             result = {"resultType": "complete", **result, "_meta": own | self._identity if own else self._identity}
         except Exception as error:
-            if isinstance(error, McpError) and error.code == LEGACY_URL_REQUIRED:
-                error = McpError(DENIED, error.message, error.data)
+            if isinstance(error, McpError) and error.code in _RETIRED:
+                error = McpError(_RETIRED[error.code], error.message, error.data)
             return self.failure(id, error)
         if method in CACHEABLE and result["resultType"] == "complete":
             result = {"ttlMs": 0, "cacheScope": "private", **result}

@@ -102,7 +102,7 @@ class HttpApp:
 
     def _modern_envelope(self, message: Any, headers: Headers) -> Json | None:
         """The checked `_meta` of a modern request. None for whatever belongs in a conversation."""
-        if type(message) is list:
+        if type(message) is list and headers.get(b"mcp-protocol-version") in _LEGACY_HEADERS:
             return None
         messages.check(message)
         meta, version = messages.meta_of(message), headers.get(b"mcp-protocol-version")
@@ -157,6 +157,7 @@ class HttpApp:
         exchange.on_hang_up = ended.set
         exchange.watch(self.settings.heartbeat)
         session.attach(exchange.push)
+        session.backlog = lambda: 0 if exchange.closed else exchange.backlog
         session.on_end.append(ended.set)
         self._streams.add(exchange)
         try:

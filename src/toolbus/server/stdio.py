@@ -37,6 +37,7 @@ class StdioServer:
         self._tasks: set[asyncio.Task[None]] = set()
         self._copier: threading.Thread | None = None
         self.conversation = Conversation(front, caller, self._send)
+        self.conversation.backlog = lambda: self._pipe.backlog
 
     async def serve(self, drain: float = 30) -> None:
         """Serve until stdin ends or this is cancelled. Calls in flight then get `drain` seconds to be answered."""

@@ -1,8 +1,10 @@
-"""Two changes to how uvicorn treats a connection."""
+"""Three changes to how uvicorn treats a connection."""
 
 import asyncio
 from time import monotonic
 from typing import Any
+
+MAX_HEAD = 2**20  # Bytes of a request's address and headers.
 
 
 class _Joined:
@@ -30,14 +32,30 @@ class _Joined:
 
 
 def tuned(protocol: Any, patience: float) -> Any:
-    """uvicorn's protocol class, with joined writes, and one idle timer for a connection, not one for each request."""
+    """uvicorn's protocol class, with joined writes, a bound on headers, and one idle timer for a whole connection."""
 
     class Tuned(protocol):  # type: ignore[misc]
         def connection_made(self, transport: asyncio.Transport) -> None:
             super().connection_made(transport)
             self.transport, self._answered = _Joined(transport), monotonic()
             self._queues_requests = hasattr(self, "pipeline")  # httptools' protocol does; h11's does not.
+            self._head_size = 0
             self._close_when_idle()
+
+        def data_received(self, data: bytes) -> None:
+            cycle = self.cycle
+            # httptools gathers headers without end, also those that trail a chunked body which we have turned away.
+            if cycle is None or cycle.scope is not self.scope or (cycle.more_body and self._is_trailing()):
+                if self._head_size > MAX_HEAD and self._queues_requests:
+                    self.send_400_response(f"A request's headers may be at most {MAX_HEAD // 2**20} MiB.")
+                    return
+                self._head_size += len(data)
+            else:
+                self._head_size = 0
+            protocol.data_received(self, data)
+
+        def _is_trailing(self) -> bool:
+            return self.cycle.response_complete and b"transfer-encoding" in dict(self.headers)
 
         def _close_when_idle(self) -> None:
             busy = self.cycle is not None and not self.cycle.response_complete

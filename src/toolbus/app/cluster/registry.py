@@ -33,7 +33,7 @@ class Registry(Part):
         if (registrations := self.leases.of(SERVER)) != self._taken:
             self._taken, servers = registrations, discovery.servers_of(registrations)
             self.node.extra_servers[_OURS] = {name: each for name, each in servers.items() if self._is_free(name)}
-            await self.node.apply_servers()
+            await self.node.apply_servers(review_all=False)
             for name in servers.keys() & self.node.pool.servers.keys():
                 self.node.pool.servers[name].warm()
 
