@@ -122,7 +122,8 @@ async def counting(bus):
 async def main(folder, tools, rows):
     os.environ["TOOLBUS_SEMANTIC"] = "off"
     logs.log.setLevel("INFO")
-    logs.log.addHandler(logging.NullHandler())
+    logs.log.addHandler(errors := logging.StreamHandler())
+    errors.setLevel("ERROR")
     logs.configure(file=folder / "log")
     async with async_playwright() as playwright, served(folder, tools // 100) as small, served(folder, tools) as large:
         browser = await playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS)
