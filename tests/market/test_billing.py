@@ -130,7 +130,9 @@ async def test_a_budget_holds_across_nodes(database):  # noqa: F811
     async with Bus.from_config(keys) as one, Bus.from_config(keys) as two:
         outcomes = await asyncio.gather(*(outcome(bus) for bus in (one, two) for _ in range(25)))
         assert (outcomes.count("ok"), outcomes.count("limited")) == (20, 30)
-        assert (await two.operate("market_usage"))["subscribers"] == {"sam": "2.00"}
+        await one.operate("audit")
+        statement = await two.operate("market_usage")
+        assert (statement["subscribers"], statement["lines"][0]["audited"]) == ({"sam": "2.00"}, 20)
 
 
 async def test_while_the_store_is_away_priced_calls_are_refused_and_no_charge_is_lost():

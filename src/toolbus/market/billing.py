@@ -216,12 +216,12 @@ class Accounts:
         """The audit's count of the month's successful calls of each charged tool, by caller and tool."""
         year, number = map(int, month.split("-"))
         first, charged = timegm((year, number, 1, 0, 0, 0)) // 86400, charges.c.month == month
-        query = sa.select(usage.c.caller, usage.c.tool, sa.func.sum(usage.c.ok)).where(
+        query = sa.select(usage.c.caller, usage.c.tool, sa.func.sum(usage.c.ok).label("ok")).where(
             usage.c.day.between(first, first + monthrange(year, number)[1] - 1),
             usage.c.tool.in_(sa.select(charges.c.tool).where(charged)),
         )
         rows = await self._store.rows(query.group_by(usage.c.caller, usage.c.tool))
-        return {(caller, tool): int(ok) for caller, tool, ok in rows}
+        return {(row.caller, row.tool): int(row.ok) for row in rows}
 
     async def close(self) -> None:
         self._closing = True

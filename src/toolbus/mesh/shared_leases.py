@@ -57,7 +57,8 @@ class SharedLeases(Leases):
         try:
             # Its own timeout uses `wait_for`, which on Python 3.11 can swallow a cancellation.
             self._redis = Redis.from_url(address, socket_timeout=None)
-            self._redis.connection_pool.make_connection()  # Only this checks the address's options. It opens nothing.
+            pool = self._redis.connection_pool
+            pool.connection_class(**pool.connection_kwargs)  # Only this checks the address's options. It opens nothing.
         except (ValueError, TypeError, RedisError):
             raise UsageError("cluster.redis must look like redis://:password@host:6379/0.") from None
         self._script = self._redis.register_script(_EXCHANGE)
