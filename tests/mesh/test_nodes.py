@@ -181,8 +181,9 @@ async def test_half_a_cluster_and_a_wrong_redis_are_explained(database, redis):
                 pass
     redis.kill()
     async with Bus.from_config({"cluster": {"database": database, "redis": redis.url}}) as bus:
-        with pytest.raises(Unavailable, match="Redis cannot be reached"):
-            await bus.operate("nodes")
+        for listing in ("nodes", "registered"):
+            with pytest.raises(Unavailable, match="Redis cannot be reached"):
+                await bus.operate(listing)
 
 
 def test_a_lone_node_imports_nothing_of_a_cluster():

@@ -13,7 +13,7 @@ from toolbus.mesh.discovery import LEASE, LONGEST_LEASE, SERVER, SHORTEST_LEASE
 from toolbus.mesh.leases import Leases
 from toolbus.policy.patterns import wildcard
 from toolbus.protocol.endpoint import Context
-from toolbus.protocol.errors import DENIED, McpError, UsageError
+from toolbus.protocol.errors import DENIED, McpError, Unavailable, UsageError
 from toolbus.protocol.revisions import TOOL
 from toolbus.protocol.units import Duration
 from toolbus.protocol.wire import Json
@@ -76,6 +76,8 @@ class Registry(Part):
     @operation("owner")
     async def registered(self, ctx: Context) -> list[Json]:
         """Each registration's `name`, `url`, `holder` and `lease`, and its `state` and `tools` on this node."""
+        if self.leases.problem and not self.leases.held:
+            raise Unavailable(self.leases.problem)
         return [self._described(each) for each in self.leases.of(SERVER)]
 
     def _described(self, each: Json) -> Json:
