@@ -105,8 +105,10 @@ class Audit:
         query = sa.select(audit).limit(limit)
         for name, value in equal.items():
             column = audit.c[name] + "" if led and name != "trace" else audit.c[name]
-            pattern = value.replace("/", "//").replace("%", "/%").replace("_", "/_").replace("*", "%")
-            query = query.where(column.like(pattern, "/") if name == "tool" and "*" in value else column == value)
+            if name == "tool" and "*" in value:
+                query = query.where(_like(column, value) if led else column.in_(_tools_like(value)))
+            else:
+                query = query.where(column == value)
         if equal.get("outcome", "ok") != "ok":
             query = query.where(NOT_OK)
         if without:
@@ -138,6 +140,18 @@ class Audit:
         query = query if caller is None else query.where(usage.c.caller == caller)
         rows = await self._store.rows(query.order_by(*usage.primary_key))
         return [row._asdict() | {"day": str(start + timedelta(row.day))} for row in rows]
+
+
+def _like(column: sa.ColumnElement[str], pattern: str) -> sa.ColumnElement[bool]:
+    return column.like(pattern.replace("/", "//").replace("%", "/%").replace("_", "/_").replace("*", "%"), "/")
+
+
+def _tools_like(pattern: str) -> sa.Select[Any]:
+    """Hops along the index from one tool's name to the next, so a pattern that matches little reads little."""
+    names, later = sa.select(sa.func.min(audit.c.tool).label("tool")).cte("names", recursive=True), audit.alias()
+    following = sa.select(sa.func.min(later.c.tool)).where(later.c.tool > names.c.tool).scalar_subquery()
+    names = names.union_all(sa.select(following).where(names.c.tool.is_not(None)))
+    return sa.select(names.c.tool).where(_like(names.c.tool, pattern))
 
 
 def _micros(moment: datetime) -> int:
