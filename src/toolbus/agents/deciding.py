@@ -66,5 +66,7 @@ class Decision:
             text = str(self.value or f"{self.by} confirmed that this happened. Its result was lost.")
             ended = {"state": "done", "outcome": "ok", "result": text_result(text)}
         else:
-            text, ended = "", {"state": "ready"} | ({"arguments": self.value} if self.verdict == "edit" else {})
+            text, ended = "", {"state": "ready"}
+            if self.verdict == "edit":
+                ended["arguments"] = self.value
         return journal.change(record, summary=text[:SUMMARY], **ended)

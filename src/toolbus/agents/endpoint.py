@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 
 from toolbus.agents.definition import Definition
 from toolbus.agents.inputs import input_schema
+from toolbus.orchestration.templates import as_text
 from toolbus.protocol.endpoint import Context, Request
 from toolbus.protocol.errors import McpError, UsageError, no_such_method, not_found
 from toolbus.protocol.messages import object_param
 from toolbus.protocol.results import error_result, text_result
 from toolbus.protocol.revisions import CALL, DISCOVER, TOOL
-from toolbus.protocol.wire import Json, canonical, encode
+from toolbus.protocol.wire import Json, canonical
 
 if TYPE_CHECKING:
     from toolbus.agents.runner import Runner
@@ -37,10 +38,9 @@ class AgentServer:
             raise no_such_method(request.method)
         if (name := str(request.params.get("name"))) not in self.agents:
             raise not_found("tool", name, self.agents)
+        arguments, meta = object_param(request.params, "arguments"), request.params.get("_meta") or {}
         try:
-            return await self._call(
-                name, object_param(request.params, "arguments"), request.params.get("_meta") or {}, ctx
-            )
+            return await self._call(name, arguments, meta, ctx)
         except UsageError as error:
             return error_result(str(error))
 
@@ -62,9 +62,8 @@ class AgentServer:
             with suppress(UsageError):  # It is running or cancelled, as the result will say.
                 await runner.resume(ctx, earlier)
         else:
-            inputs = {
-                key: value for key, value in arguments.items() if key != "request" or key in self.agents[name].inputs
-            }
+            declared = self.agents[name].inputs
+            inputs = {key: value for key, value in arguments.items() if key != "request" or key in declared}
             id = await runner.start(ctx, self.written[name], str(arguments.get("request", "")), lambda _: inputs, id)
         if meta.get(DETACH):
             return text_result(f"The run {id} has begun.") | {"_meta": {RUN: id}}
@@ -94,9 +93,8 @@ def _as_result(run: Json) -> Json:
     if run["state"] != "done":
         return error_result(f"The agent's run {run['id']} is {run['state']}. {run['error'] or ''}")
     output = run["output"]
-    result = text_result(output if isinstance(output, str) else encode(output).decode())
+    result = text_result(as_text(output))
     if run["skipped"]:
-        result["content"] += text_result(
-            "\n".join(f"Skipped {each['step']}: {each['reason']}" for each in run["skipped"])
-        )["content"]
+        skipped = "\n".join(f"Skipped {each['step']}: {each['reason']}" for each in run["skipped"])
+        result["content"] += text_result(skipped)["content"]
     return result | ({"structuredContent": output} if isinstance(output, dict) else {})

@@ -24,6 +24,7 @@ from toolbus.orchestration.ledger import OVER, Ledger, state_of
 from toolbus.orchestration.models import Choice, Models, choose
 from toolbus.orchestration.run import Paused, Run, RunFailed
 from toolbus.orchestration.settings import ModelSettings
+from toolbus.policy.recording import TRACEPARENT
 from toolbus.protocol.endpoint import Caller, Context
 from toolbus.protocol.errors import LIMITED, McpError, UsageError
 from toolbus.protocol.wire import Json, decode, encode
@@ -38,7 +39,6 @@ if TYPE_CHECKING:
 MAX_RUNS = 256  # At once, in one node.
 MAX_REQUEST = 1_000_000
 PULSE = 1.0  # Seconds between an attempt's signs of life, at which it also hears that it was cancelled.
-_TRACE = re.compile(r"00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
 class Surroundings(Protocol):
@@ -94,7 +94,8 @@ class Runner:
         if len(request) > MAX_REQUEST:
             raise UsageError(f"The request is longer than {MAX_REQUEST:,} characters. Put the bulk in a resource.")
         self._require_room()
-        await (box := Toolbox(self._road, ctx)).fill(agent)
+        box = Toolbox(self._road, ctx)
+        await box.fill(agent)
         schema = agent_inputs.input_schema(agent, {name: entry for (_, name), entry in box.named.items()})
         given = agent_inputs.filled(agent, schema, inputs(schema))
         check(agent, box, request, given)
@@ -103,8 +104,9 @@ class Runner:
         else:
             attempt.environ = {}
         task = {"agent": written, "request": request, "inputs": given, "caller": asdict(ctx.caller)}
-        trace = ctx.trace if _TRACE.fullmatch(ctx.trace or "") else new_trace()
-        await self.ledger.add(id := id or os.urandom(5).hex(), task, str(trace))
+        trace = ctx.trace if TRACEPARENT.fullmatch(ctx.trace or "") else new_trace()
+        id = id or os.urandom(5).hex()
+        await self.ledger.add(id, task, str(trace))
         self._begin(id, 1, attempt)
         return id
 
@@ -117,7 +119,8 @@ class Runner:
         if state in (*OVER, "running"):
             raise UsageError(f"The run {row.id!r} is {state}. See: toolbus runs {row.id}")
         self._require_room()
-        await (journal := Journal(self._store, row.id, row.attempt + 1)).load()
+        journal = Journal(self._store, row.id, row.attempt + 1)
+        await journal.load()
         outcome = decode(row.outcome or b"{}")
         decided = decision and decision.apply(journal)
         for record in filter(None, map(journal.records.get, outcome.get("retry", ()))):
@@ -178,7 +181,8 @@ class Runner:
                 await asyncio.wait([working])
             outcome = {"state": "stopped"} if working.cancelled() else working.result()
             tokens = [sum(record.tokens[side] for record in journal.records.values()) for side in (0, 1)]
-            await journal.save(state=(state := outcome.pop("state")), outcome=encode(outcome | {"tokens": tokens}))
+            state = outcome.pop("state")
+            await journal.save(state=state, outcome=encode(outcome | {"tokens": tokens}))
             if (work := attempt.work) and work.run.how.learn:
                 with suppress(StoreError):
                     await self._learning.learn_from(work.run, state == "done", work.plan)
@@ -210,15 +214,27 @@ class Runner:
     async def _work(self, task: Json, trace: str, journal: Journal, attempt: Attempt) -> Work:
         agent, around = parse(task["agent"], ""), self._around
         ctx = replace(attempt.ctx, caller=_starter(task["caller"], attempt.ctx.caller), trace=trace, headers=None)
-        await (box := Toolbox(self._road, ctx)).fill(agent)
+        box = Toolbox(self._road, ctx)
+        await box.fill(agent)
         deadline = min(ctx.deadline or float("inf"), time.monotonic() + agent.budget.time)
         ctx = replace(ctx, caller=await box.caller(agent, around.agent_of, around.fallbacks), deadline=deadline)
         budget = replace(agent.budget, steps=agent.budget.steps or (50 if agent.steps is None else 10_000))
-        given = task["request"], task["inputs"], box.tools, around.fallbacks
-        run = Run(journal, self._road, ctx, *given, agent.orchestration, budget, agent.on_error)
+        run = Run(
+            journal,
+            self._road,
+            ctx,
+            request=task["request"],
+            inputs=task["inputs"],
+            tools=box.tools,
+            fallbacks=around.fallbacks,
+            how=agent.orchestration,
+            budget=budget,
+            on_error=agent.on_error,
+        )
 
         async def connect() -> tuple[Choice, Any]:
-            return (choice := self._choice(agent, attempt)), await self._models.get(choice)
+            choice = self._choice(agent, attempt)
+            return choice, await self._models.get(choice)
 
         return Work(agent, box, run, self._learning, connect)
 

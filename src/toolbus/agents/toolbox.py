@@ -26,18 +26,18 @@ class Toolbox:
     async def fill(self, agent: Definition) -> None:
         patterns = [name for name in agent.tool_names if "*" in name]
         wanted = [(TOOL, name) for name in agent.tool_names if name not in patterns]
-        wanted += [(PROMPT, each.id) for each in agent.prompt_uses] + [
-            (RESOURCE, uri) for uri in agent.context.resources
-        ]
+        wanted += [(PROMPT, each.id) for each in agent.prompt_uses]
+        wanted += [(RESOURCE, uri) for uri in agent.context.resources]
         problems = await asyncio.gather(*(self._find(agent, *each) for each in wanted))
         if patterns:
             await self.road.pool.settled()
         for name in agent.tool_names:
-            found = (
-                self._matching(name, agent) if name in patterns else filter(None, [self.named.get((TOOL.noun, name))])
-            )
-            self.tools |= (matched := {entry.id: entry for entry in found})
-            if name in patterns and not matched:
+            if name not in patterns:
+                if entry := self.named.get((TOOL.noun, name)):
+                    self.tools[entry.id] = entry
+            elif matched := self._matching(name, agent):
+                self.tools |= {entry.id: entry for entry in matched}
+            else:
                 hint = did_you_mean(name, {f"{entry.server}:*" for entry in self._matching("*", agent)})
                 problems.append(f"No tool matches {name!r}.{hint}")
         if any(problems):

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 from toolbus.agents.definition import Definition, Prompt
 from toolbus.agents.toolbox import Toolbox
 from toolbus.orchestration import templates
-from toolbus.orchestration.graph import Graph, Walk, checked, reviewed, together
+from toolbus.orchestration.graph import Graph, checked, reviewed
 from toolbus.orchestration.learning import Learning
 from toolbus.orchestration.run import Run, RunFailed, StepFailed
+from toolbus.orchestration.walk import Walk, together
 from toolbus.protocol.endpoint import Request
 from toolbus.protocol.errors import McpError, UsageError, did_you_mean
 from toolbus.protocol.results import Result

@@ -124,15 +124,12 @@ class Journal:
         body = {"result": facts.pop("result")}
         if record.state != "waiting":  # Whoever is asked must see the arguments.
             body["arguments"] = facts.pop("arguments")
-        return {"run": self.run, "key": record.key, "revision": self._revision} | {
-            "facts": encode(facts),
-            "body": encode(body),
-        }
+        place = {"run": self.run, "key": record.key, "revision": self._revision}
+        return place | {"facts": encode(facts), "body": encode(body)}
 
     def _write(self, connection: sa.Connection, rows: list[Json], changes: Json) -> None:
-        if not connection.execute(
-            _HOLD, {"run": self.run, "held": self.attempt, "seen": time.time()} | changes
-        ).rowcount:
+        held = {"run": self.run, "held": self.attempt, "seen": time.time()}
+        if not connection.execute(_HOLD, held | changes).rowcount:
             raise Superseded
         if rows:
             connection.execute(self._upsert, rows)

@@ -86,9 +86,8 @@ class Ledger:
         ending = runs.update().where(runs.c.id == id, runs.c.state.not_in(OVER))
 
         def work(connection: sa.Connection) -> bool:
-            if ended := connection.execute(
-                ending.values(state="cancelled", outcome=outcome, seen=time.time())
-            ).rowcount:
+            cancel = ending.values(state="cancelled", outcome=outcome, seen=time.time())
+            if ended := connection.execute(cancel).rowcount:
                 connection.execute(run_records.insert(), decision | {"run": id, "key": "!cancel", "revision": 2**30})
             return bool(ended)
 

@@ -11,13 +11,15 @@ from toolbus.orchestration.settings import ModelSettings
 from toolbus.protocol.errors import UsageError, did_you_mean
 
 # Each provider's variables for its address and its key, and its usual address.
+_OPENAI = ("OPENAI_BASE_URL", "OPENAI_API_KEY", "https://api.openai.com/v1")
 _PROVIDERS = {
-    "openai": ("OPENAI_BASE_URL", "OPENAI_API_KEY", "https://api.openai.com/v1"),
-    "openai-chat": ("OPENAI_BASE_URL", "OPENAI_API_KEY", "https://api.openai.com/v1"),
+    "openai": _OPENAI,
+    "openai-chat": _OPENAI,
     "anthropic": ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", "https://api.anthropic.com"),
     "ollama": ("OLLAMA_BASE_URL", "OLLAMA_API_KEY", "http://localhost:11434/v1"),
 }
 VARIABLES = {"TOOLBUS_MODEL", *(name for names in _PROVIDERS.values() for name in names[:2])}
+REFERENCE = re.compile(r"\$\{(\w+)\}")  # To any other variable, in a model's settings.
 _NO_MODEL = (
     "This needs a model, and none is set. Set TOOLBUS_MODEL, or `model:` in the agent or the configuration, to "
     "openai:NAME, anthropic:NAME or ollama:NAME. For any OpenAI-compatible server, also set OPENAI_BASE_URL."
@@ -69,7 +71,7 @@ def choose(model: str | ModelSettings | None, environ: Mapping[str, str]) -> Cho
 
 def _expanded(text: str | None, environ: Mapping[str, str]) -> Any:
     try:
-        return text and re.sub(r"\$\{(\w+)\}", lambda found: environ[found[1]], text)
+        return text and REFERENCE.sub(lambda found: environ[found[1]], text)
     except KeyError as error:
         raise UsageError(f"The model needs the variable {error.args[0]}, which is not set.") from None
 

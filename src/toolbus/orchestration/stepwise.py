@@ -9,12 +9,12 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from toolbus.catalog.entry import Entry
-from toolbus.orchestration.graph import together
 from toolbus.orchestration.journal import Record
 from toolbus.orchestration.replies import Call, Mistake, calls_in, unknown_tool
 from toolbus.orchestration.run import RunFailed, signature
 from toolbus.orchestration.selection import FIND, Selection, needs_in
 from toolbus.orchestration.talk import READ_ON, Answer, Mind, Talk
+from toolbus.orchestration.walk import together
 
 State = Callable[[], Awaitable["State | None"]]
 SAME = 2  # How often a call may give the same result before another is taken for a loop.
@@ -44,7 +44,8 @@ class Stepwise:
 
     async def _decide(self) -> State | None:
         talk, selection = self._talk, self._selection
-        text, calls = await talk.hear([*selection.offers(), *[FIND] * selection.partial, *self._answer.offers])
+        find = [FIND] if selection.partial else []
+        text, calls = await talk.hear([*selection.offers(), *find, *self._answer.offers])
         chosen: list[tuple[Call, Entry, str]] = []
         mistakes = []
         for index, call in enumerate(calls or [None], 1):
@@ -64,7 +65,10 @@ class Stepwise:
             except Mistake as mistake:
                 talk.tell(call, str(mistake))
                 mistakes.append(mistake)
-        talk.object_to(mistakes[-1]) if len(mistakes) == max(1, len(calls)) else talk.progressed()
+        if len(mistakes) == max(1, len(calls)):
+            talk.object_to(mistakes[-1])
+        else:
+            talk.progressed()
         if text and chosen:
             self._run.journal.decide(chosen[0][2], "call", text[:2000])
         needs = [record.key for _, _, record in self._steps]
@@ -111,12 +115,7 @@ class Stepwise:
                 self._failures[entry.id] = [each for each in self._failures[entry.id] if each.outcome == "rejected"]
         for call, entry, record in self._steps:
             self._note(signature(entry.id, call.arguments), entry, record)
-            edited = (
-                ""
-                if record.arguments in (None, call.arguments)
-                else f"A person set the arguments to {record.arguments}.\n"
-            )
-            self._talk.tell(call, edited + ("" if record.state == "done" else "Error: ") + self._mind.shown(record))
+            self._talk.tell(call, self._report(call, record))
             if record.state == "done":
                 continue
             if record.outcome == "rejected":
@@ -126,6 +125,12 @@ class Stepwise:
             if self._run.on_error == "fail" and not correctable:
                 raise RunFailed(record.complaint, record.key)
         return self._decide
+
+    def _report(self, call: Call, record: Record) -> str:
+        report = ("" if record.state == "done" else "Error: ") + self._mind.shown(record)
+        if record.arguments in (None, call.arguments):
+            return report
+        return f"A person set the arguments to {record.arguments}.\n{report}"
 
     def _note(self, call: bytes, entry: Entry, record: Record) -> None:
         if self._last_result.get(call) != record.text:

@@ -1,12 +1,12 @@
 """The second stage, where a model takes part: getting a graph of steps, running it, and going on when it fails."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from toolbus.catalog.entry import Entry
-from toolbus.orchestration.graph import Graph, Walk, checked, reviewed
+from toolbus.orchestration.graph import Graph, checked, reviewed
 from toolbus.orchestration.journal import Record
 from toolbus.orchestration.learning import Learning
 from toolbus.orchestration.replies import Call, Mistake, arguments_for, calls_in
@@ -15,6 +15,7 @@ from toolbus.orchestration.selection import Selection
 from toolbus.orchestration.stepwise import Stepwise
 from toolbus.orchestration.talk import READ_ON, Answer, Mind, Talk, offer
 from toolbus.orchestration.templates import as_text
+from toolbus.orchestration.walk import Walk
 from toolbus.protocol.errors import UsageError
 from toolbus.protocol.wire import Json
 
@@ -53,7 +54,8 @@ class Strategies:
         if strategy in ("sequential", "parallel"):
             make = partial(checked, run, in_order=strategy == "sequential", filled=True)
             try:
-                await Walk(run, await reviewed(run, "@plan", _listed(list(run.tools)), make), self._advise, True).all()
+                graph = await reviewed(run, "@plan", _listed(list(run.tools)), make)
+                await Walk(run, graph, self._advise, fills=True).all()
             except StepFailed as failure:
                 return await self.recover(failure)
             return await self._answer()
@@ -99,7 +101,7 @@ class Strategies:
             self.plan = run.journal.records[key].arguments
         return await self._answer()
 
-    async def _draft(self, key: str, make: Any) -> list[Json] | None:
+    async def _draft(self, key: str, make: Callable[[Any], Graph]) -> list[Json] | None:
         """A plan that passes its checks, or None to work stepwise."""
         run, auto = self._run, self._run.how.strategy == "auto"
 
@@ -109,14 +111,15 @@ class Strategies:
                 return None
             plan = arguments_for(_PLAN["name"], said)
             try:
-                graph: Graph = make(plan.get("steps"))
+                graph = make(plan.get("steps"))
             except UsageError as error:
                 raise Mistake(str(error)) from None
             run.journal.decide(key, "plan", str(plan.get("reason") or f"{len(graph.steps)} steps.")[:2000])
             return [each | {"tool": step.tool} for each, step in zip(plan["steps"], graph.steps, strict=True)]
 
         try:
-            return await Talk(self._mind, key, await self._planning(key)).obtain([_PLAN, *[_STEPWISE] * auto], accept)
+            talk = Talk(self._mind, key, await self._planning(key))
+            return await talk.obtain([_PLAN, _STEPWISE] if auto else [_PLAN], accept)
         except StepFailed as failure:
             if not auto:
                 raise

@@ -121,15 +121,14 @@ class Approvals:
             update = approvals.update().where(this).values(decided_by=approver.name, reason=reason, **change)
             return connection.execute(update.values(expires=now + self.lifetime).returning(approvals)).one()
 
-        self._wake([row := await self._store.write(work)])
+        row = await self._store.write(work)
+        self._wake([row])
         return shown(row)
 
     async def withdraw(self, caller: str) -> None:
         """End all that one token has open, also for its own callers if it is a peer's."""
-        whose = (approvals.c.caller == caller) | (
-            sa.func.substr(approvals.c.caller, 1, len(caller) + 1) == f"{caller}:"
-        )
-        update = approvals.update().where(_OPEN, whose)
+        under_it = sa.func.substr(approvals.c.caller, 1, len(caller) + 1) == f"{caller}:"
+        update = approvals.update().where(_OPEN, (approvals.c.caller == caller) | under_it)
         await self._store.execute(update.values(state="denied", reason="The caller's token was revoked.", **_CLOSED))
 
     async def listed(self, everything: bool = False, limit: int = 1000) -> list[Json]:

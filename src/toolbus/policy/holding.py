@@ -4,7 +4,7 @@ import asyncio
 import html
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -25,13 +25,16 @@ log = logging.getLogger("toolbus.policy")
 _BEAT = 5  # Seconds between notices of progress.
 
 
-def _compiled(rules: Sequence[str | Rule], aliases: Mapping[str, str], at: str) -> list[tuple[Patterns, Schema | None]]:
+def _compiled(
+    rules: Sequence[str | Rule], aliases: Mapping[str, str], at: str
+) -> Iterator[tuple[Patterns, Schema | None]]:
     plain = [rule for rule in rules if isinstance(rule, str)]
-    return [(Patterns(plain, aliases, at), None)] * bool(plain) + [
-        (Patterns([rule.tool], aliases, at), None if rule.unless is None else condition(rule.unless, f"{at}.unless"))
-        for rule in rules
-        if isinstance(rule, Rule)
-    ]
+    if plain:
+        yield Patterns(plain, aliases, at), None
+    for rule in rules:
+        if isinstance(rule, Rule):
+            patterns = Patterns([rule.tool], aliases, at)
+            yield patterns, None if rule.unless is None else condition(rule.unless, f"{at}.unless")
 
 
 class Holding:

@@ -145,9 +145,8 @@ class Issuer:
     def challenge(self, own_address: str) -> bytes:
         url = urlsplit(self.resource(own_address))
         scope = f', scope="{" ".join(self.settings.scopes)}"' if self.settings.scopes else ""
-        return (
-            f'Bearer resource_metadata="{url.scheme}://{url.netloc}{WELL_KNOWN}{url.path.rstrip("/")}"{scope}'.encode()
-        )
+        metadata = f"{url.scheme}://{url.netloc}{WELL_KNOWN}{url.path.rstrip('/')}"
+        return f'Bearer resource_metadata="{metadata}"{scope}'.encode()
 
 
 async def _get(session: aiohttp.ClientSession, address: str) -> Any:

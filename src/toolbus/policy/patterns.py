@@ -58,7 +58,7 @@ def condition(schema: dict[str, Any], where: str) -> Schema:
     try:
         compiled = Schema(schema)
     except ValueError as error:
-        raise UsageError(f"{where} is not a JSON Schema: {str(error).partition(chr(10))[0]}") from None
+        raise UsageError(f"{where} is not a JSON Schema: {str(error).splitlines()[0]}") from None
     if loophole := next(_loopholes(schema), None):
         raise UsageError(f"{where} {loophole}")
     return compiled

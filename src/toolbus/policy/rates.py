@@ -40,6 +40,10 @@ class Limit:
     def is_quota(self) -> bool:
         return self.item.get_expiry() >= _DAY
 
+    @property
+    def is_moving(self) -> bool:
+        return self.item.amount <= _LARGEST_MOVING
+
     def key(self, caller: str) -> str:
         return ascii((self.role, self.pattern, None if self.is_shared else caller))
 
@@ -86,7 +90,8 @@ class Rates:
     def __init__(self, store: Store, redis: str | None) -> None:
         self._store, self.redis = store, redis
         self.limits: Sequence[Limit] = ()
-        self._shared, storage = _shared_windows(redis) if redis else None, MemoryStorage()
+        self._shared = _shared_windows(redis) if redis else None
+        storage = MemoryStorage()
         self._moving, self._fixed = MovingWindowRateLimiter(storage), FixedWindowRateLimiter(storage)
 
     def __call__(self, request: Request, ctx: Context, onward: Handler) -> Awaitable[Json]:
@@ -105,14 +110,14 @@ class Rates:
                 lasting.append(limit)
             elif self._shared is None:
                 await self._hit(limit, caller)
-            elif wait := await self._shared.hit(limit.item, limit.key(caller), limit.item.amount <= _LARGEST_MOVING):
+            elif wait := await self._shared.hit(limit.item, limit.key(caller), limit.is_moving):
                 raise limit.refusal(time.time() + wait)
         if lasting and request.method == CALL:
             await self._store.write(self._spending(lasting, caller))
         return await onward(request, ctx)
 
     async def _hit(self, limit: Limit, caller: str) -> None:
-        window, key = self._moving if limit.item.amount <= _LARGEST_MOVING else self._fixed, limit.key(caller)
+        window, key = self._moving if limit.is_moving else self._fixed, limit.key(caller)
         if not await window.hit(limit.item, key):
             raise limit.refusal((await window.get_window_stats(limit.item, key)).reset_time)
 

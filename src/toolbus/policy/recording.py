@@ -30,7 +30,7 @@ FIELDS = (
 )
 _OUTCOME, _TOOL, _SENT_TO, _MICROS, _REPLAYED, _APPROVED_BY = range(1, 7)
 LONGEST_VALUE = 2000
-_TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
+TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 _random_bits = Random().getrandbits
 # The row of the call in hand. It follows the call into a fallback, and into a task that outlives its caller.
 _row: ContextVar[list[Any]] = ContextVar("audit_row")
@@ -51,7 +51,7 @@ class Recorder:
         if self.problem:
             self._recover()
         at, began, caller, trace = time_ns() // 1000, perf_counter_ns(), ctx.caller, ctx.trace
-        if type(trace) is not str or not _TRACEPARENT.fullmatch(trace):
+        if type(trace) is not str or not TRACEPARENT.fullmatch(trace):
             # An id that starts with the time goes at the end of the store's index, which is far cheaper.
             ids = (at >> 8 << 144 | _random_bits(144)).to_bytes(24).hex("-", -16)
             trace = ctx.trace = f"00-{ids}-01"

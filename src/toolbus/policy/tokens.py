@@ -57,9 +57,9 @@ class Tokens:
             if now is None or not {*caller.roles} <= {*now.roles}:
                 raise McpError(DENIED, f"The token of {name} has expired or was revoked.")
 
-    async def _read_since(self, moment: float) -> None:
+    async def _read_since(self, since: float) -> None:
         try:
-            while self._read_at < moment:
+            while self._read_at < since:
                 await asyncio.wait_for(asyncio.shield(self._start_reading()), _STORE_PATIENCE)
         except TimeoutError:
             raise Unavailable("The store does not answer.") from None
