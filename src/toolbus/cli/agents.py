@@ -2,22 +2,21 @@
 
 import asyncio
 import os
-import re
 import sys
-import time
 from collections.abc import Awaitable, Callable
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 from toolbus.cli import watching
-from toolbus.cli.reaching import HERE, Json, Operate, Where, operate, reach
+from toolbus.cli.reaching import HERE, Json, Operate, Where, operate, reach, run_aside
 from toolbus.cli.showing import fail, note, say, show_json, summary, table
-from toolbus.orchestration.models import VARIABLES
+from toolbus.orchestration.models import REFERENCE, VARIABLES
 from toolbus.protocol.wire import decode
-from toolbus.server import running
+from toolbus.server.running import on_stop_signal
 from toolbus.text.documents import read_text
 
 RunId = Annotated[str, Parameter(help="The run's id.")]
@@ -36,7 +35,7 @@ def run(
     json: Json = False,
     where: Where = HERE,
 ) -> None:
-    environ = _environ(*re.findall(r"\$\{(\w+)\}", read_text(file)))
+    environ = _environ(*REFERENCE.findall(read_text(file)))
     given = {"file": str(file.absolute()), "request": " ".join(request), "words": input, "id": id, "review": review}
     _follow(where, json, environ, lambda operations: operations("start_file", environ=environ, **given))
 
@@ -99,17 +98,16 @@ def _follow(where: Where, json: bool, environ: dict[str, str], begin: Callable[[
         async with reach(where) as operations:
             id = (await begin(operations))["id"]
             watcher = asyncio.create_task(watching.follow(operations, id, environ))
-            running.on_stop_signal(watcher.cancel)
+            on_stop_signal(watcher.cancel)
             with suppress(asyncio.CancelledError):
                 await watcher
             return await operations("interrupt" if watcher.cancelled() else "run", id=id)
 
-    with redirect_stdout(sys.stderr):  # A server in this process may print.
-        run = running.run(following())
+    run = run_aside(following())
     if json:
         show_json(run)
-    elif run["state"] == "done":
-        watching.show_output(run["output"])
+    else:
+        watching.show_answer(run)
     watching.show_ending(run, where)
     if run["state"] != "done":
         sys.exit(1)
@@ -133,21 +131,14 @@ def runs(
     elif id:
         watching.show_run(found, where)
     elif found:
-        rows = [
-            (
-                *(run[key] for key in ("id", "agent", "state", "caller")),
-                _date(run["started"]),
-                summary(run["request"], 60),
-            )
-            for run in found
-        ]
-        table(["RUN", "AGENT", "STATE", "CALLER", "STARTED", "REQUEST"], rows)
+        table(["RUN", "AGENT", "STATE", "CALLER", "STARTED", "REQUEST"], map(_row, found))
     else:
         note("There are no runs. Start one with: toolbus run AGENT.yaml")
 
 
-def _date(at: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
+def _row(run: Any) -> list[str]:
+    started = f"{datetime.fromtimestamp(run['started']):%Y-%m-%d %H:%M:%S}"
+    return [run["id"], run["agent"], run["state"], run["caller"], started, summary(run["request"], 60)]
 
 
 def cancel(id: RunId, /, *, reason: Reason = "", json: Json = False, where: Where = HERE) -> None:

@@ -6,18 +6,16 @@ import sys
 import threading
 import webbrowser
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, redirect_stdout
-from typing import Annotated, Any
+from contextlib import asynccontextmanager
+from typing import Annotated
 from urllib.parse import parse_qs, urlsplit
 
 from cyclopts import Parameter
 
-from toolbus.cli.asking import terminal_context
-from toolbus.cli.reaching import HERE, Operate, Where, reach
+from toolbus.cli.reaching import HERE, Operate, Where, at_terminal, reach, run_aside
 from toolbus.cli.servers import Server
 from toolbus.cli.showing import note, say
 from toolbus.protocol.errors import UsageError
-from toolbus.server.running import run
 
 _PATIENCE = 600
 
@@ -45,9 +43,7 @@ def login(
                 await operate("finish_login", server=server, address=address, caller=caller)
             return f"Signed in to {server}."
 
-    with redirect_stdout(sys.stderr):  # A server in this process may print.
-        outcome = run(work())
-    say(outcome)
+    say(run_aside(work()))
 
 
 @asynccontextmanager
@@ -66,12 +62,8 @@ async def _bus(where: Where) -> AsyncIterator[Operate]:
             "To sign in at a bus, add --header 'Authorization: Bearer YOUR_TOKEN'. "
             "To sign in to this address itself, first put it in a file with `toolbus add`."
         )
-    remote = Remote(where.url.rstrip("/").removesuffix("/mcp"), given.split()[-1] if given else "")
-
-    async def at_the_bus(name: str, /, **arguments: Any) -> Any:
-        return await remote(name, terminal_context(), arguments)
-
-    yield at_the_bus
+    token = given.split()[-1] if given else ""
+    yield at_terminal(Remote(where.url.rstrip("/").removesuffix("/mcp"), token))
 
 
 def _pasted(url: str) -> str:

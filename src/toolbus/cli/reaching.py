@@ -3,11 +3,11 @@
 import re
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from cyclopts import Parameter
 
@@ -21,6 +21,7 @@ from toolbus.telemetry import logs
 if TYPE_CHECKING:
     from toolbus.app.settings import Config
 
+T = TypeVar("T")
 Operate = Callable[..., Awaitable[Any]]  # `await operate("tools", tag="code")`
 Json = Annotated[bool, Parameter(name="--json", help="Print JSON.")]
 
@@ -93,10 +94,12 @@ async def reach(where: Where) -> AsyncIterator[Operate]:
             logs.configure("error")
             operations = (await stack.enter_async_context(Node(where.load(), state))).operations
 
-        async def operate(name: str, /, **arguments: Any) -> Any:
-            return await operations(name, terminal_context(), arguments)
+        yield at_terminal(operations)
 
-        yield operate
+
+def at_terminal(operations: Operate) -> Operate:
+    """The operations by name and keywords, with their progress and questions going to the person."""
+    return lambda name, /, **arguments: operations(name, terminal_context(), arguments)
 
 
 def operate(where: Where, name: str, /, **arguments: Any) -> Any:
@@ -106,5 +109,10 @@ def operate(where: Where, name: str, /, **arguments: Any) -> Any:
         async with reach(where) as operations:
             return await operations(name, **arguments)
 
-    with redirect_stdout(sys.stderr):  # A server in this process may print.
-        return run(once())
+    return run_aside(once())
+
+
+def run_aside(work: Coroutine[Any, Any, T]) -> T:
+    """Run it with stdout kept for its result: a server in this process may print."""
+    with redirect_stdout(sys.stderr):
+        return run(work)

@@ -14,11 +14,8 @@ Server = Annotated[str, Parameter(help="Its name in the configuration.")]
 def show_status(status: Any, file: TextIO | None = None) -> None:
     columns = ("name", "state", "tools", "resources", "prompts", "transport", "protocol")
     if status["servers"]:
-        table(
-            ["SERVER", *map(str.upper, columns[1:])],
-            [[each[key] for key in columns] for each in status["servers"]],
-            file,
-        )
+        rows = [[each[key] for key in columns] for each in status["servers"]]
+        table(["SERVER", *map(str.upper, columns[1:])], rows, file)
     else:
         say("No servers are configured. Add some under `servers`, or run `toolbus init`.", file)
     for server in status["servers"]:
@@ -39,8 +36,10 @@ def doctor(*, json: Json = False, where: Where = HERE) -> None:
     findings = operate(where, "doctor")
     if json:
         show_json(findings)
-    for each in [] if json else findings:
-        say(f"{'ok  ' if each['ok'] else 'FAIL'}  {each['subject']}: {each['cause']} {each.get('fix') or ''}".rstrip())
+    else:
+        for each in findings:
+            mark = "ok  " if each["ok"] else "FAIL"
+            say(f"{mark}  {each['subject']}: {each['cause']} {each.get('fix') or ''}".rstrip())
     if not all(each["ok"] for each in findings):
         sys.exit(1)
 

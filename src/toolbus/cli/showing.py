@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn, TextIO
 
@@ -14,6 +15,15 @@ _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 def inert(text: object) -> str:
     return _ACTIVE.sub(lambda found: ascii(found[0])[1:-1], str(text).replace("\r\n", "\n"))
+
+
+def exactly(text: str) -> str:
+    """Whoever says yes to a text must see every character of it, the invisible ones too."""
+    return "".join(json.dumps(each)[1:-1] if not each.isprintable() or _is_filler(each) else each for each in text)
+
+
+def _is_filler(character: str) -> bool:
+    return not character.isascii() and bool(re.search("VARIATION SELECTOR|FILLER", unicodedata.name(character, "")))
 
 
 def say(text: object = "", file: TextIO | None = None) -> None:
@@ -30,6 +40,13 @@ def fail(message: str) -> NoReturn:
     sys.exit(1)
 
 
+def show_output(text: str) -> None:
+    """What a tool or a run gave. Into a file or a pipe it goes unchanged."""
+    text = inert(text) if sys.stdout.isatty() else text
+    sys.stdout.buffer.write(text.removesuffix("\n").encode() + b"\n")
+    sys.stdout.buffer.flush()
+
+
 def show_json(value: Any) -> None:
     """On one line, with every number exact."""
     text = _ACTIVE.sub(lambda found: json.dumps(found[0])[1:-1].replace("\x7f", r"\u007f"), encode(value).decode())
@@ -44,10 +61,8 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[object]], file: TextIO |
     lines = [[" ".join(inert("" if cell is None else cell).split()) for cell in row] for row in [heads, *rows] if row]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
-        say(
-            "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)).rstrip(),
-            file,
-        )
+        padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
+        say("  ".join(padded).rstrip(), file)
 
 
 def summary(text: object, width: int = 100) -> str:

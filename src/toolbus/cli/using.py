@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from toolbus.cli.reaching import HERE, Json, Where, operate, reach
-from toolbus.cli.showing import fail, inert, note, say, show_json, summary, table
+from toolbus.cli.showing import fail, note, say, show_json, show_output, summary, table
 from toolbus.protocol.results import Result
 from toolbus.protocol.wire import encode
 from toolbus.server.running import run
@@ -28,15 +28,13 @@ def _list(what: str, where: Where, json: bool, **filters: Any) -> None:
         items = [item | {"id": item["id"].partition(":")[2]} for item in items]
     if json:
         show_json(items)
-    for item in [] if json else items:
-        say(_heading(item))
-        if about := summary(item.get("description")):
-            say(f"    {about}")
-    down = [
-        each
-        for each in servers
-        if each["state"] in ("failed", "starting") and filters["server"] in (None, each["name"])
-    ]
+    else:
+        for item in items:
+            say(_heading(item))
+            if about := summary(item.get("description")):
+                say(f"    {about}")
+    asked = (each for each in servers if filters["server"] in (None, each["name"]))
+    down = [each for each in asked if each["state"] in ("failed", "starting")]
     for server in down:
         note(f"warning: the server {server['name']!r} {server['problem'] or 'is still starting'}")
     if down and not items:
@@ -134,9 +132,8 @@ def _show(result: Result, json: bool) -> None:
         show_json(result)
     elif result.is_error:
         fail(text)
-    else:  # Into a file or a pipe it goes unchanged.
-        text = (inert(text) if sys.stdout.isatty() else text).removesuffix("\n")
-        sys.stdout.buffer.write(f"{text}\n".encode())
+    else:
+        show_output(text)
     if result.is_error:
         sys.exit(1)
 

@@ -6,20 +6,14 @@ import shlex
 import sys
 import threading
 from concurrent.futures import Future
-from typing import Any
 
 from toolbus.cli.reaching import Operate, Where
-from toolbus.cli.showing import inert, note, say, summary, table
+from toolbus.cli.showing import note, say, show_output, summary, table
+from toolbus.orchestration.templates import as_text
 from toolbus.protocol.errors import McpError, UsageError
 from toolbus.protocol.wire import Json, decode, encode
 
-_ANSWERS = {
-    "approve": ("y", "yes"),
-    "edit": ("e", "edit"),
-    "reject": ("n", "no"),
-    "done": ("d", "done"),
-    "retry": ("r", "retry"),
-}
+_ANSWERS = {"approve": "yes", "edit": "edit", "reject": "no", "done": "done", "retry": "retry"}  # Or the first letter.
 
 
 async def follow(operations: Operate, id: str, environ: dict[str, str]) -> None:
@@ -49,8 +43,9 @@ async def follow(operations: Operate, id: str, environ: dict[str, str]) -> None:
 async def _decision(asked: Json) -> Json | None:
     """Only an explicit answer is one. Any other leaves the run waiting."""
     _show_question(asked)
-    typed = await _line(" / ".join(f"[{_ANSWERS[each][1][0]}]{_ANSWERS[each][1][1:]}" for each in asked["choices"]))
-    verdict = next((each for each in asked["choices"] if typed.lower() in _ANSWERS[each]), None)
+    verdicts = {_ANSWERS[each]: each for each in asked["choices"]}
+    typed = await _line(" / ".join(f"[{word[0]}]{word[1:]}" for word in verdicts))
+    verdict = next((each for word, each in verdicts.items() if typed.lower() in (word, word[0])), None)
     if verdict == "edit":
         try:
             return {"verdict": verdict, "value": decode((await _line("Instead, as JSON on one line")).encode())}
@@ -78,11 +73,9 @@ def _took(timed: Json) -> str:
     return f"{timed['ended'] - timed['started']:.2f}s" if timed["started"] and timed["ended"] else ""
 
 
-def show_output(output: Any) -> None:
-    text = (output if isinstance(output, str) else encode(output).decode()).removesuffix("\n")
-    if text:  # Into a file or a pipe it goes unchanged.
-        sys.stdout.buffer.write(f"{inert(text) if sys.stdout.isatty() else text}\n".encode())
-        sys.stdout.flush()
+def show_answer(run: Json) -> None:
+    if run["state"] == "done" and (text := as_text(run["output"])) not in ("", "\n"):
+        show_output(text)
 
 
 def show_ending(run: Json, where: Where) -> None:
@@ -115,12 +108,10 @@ def show_run(run: Json, where: Where) -> None:
         what = each["id"], each["tool"] or each["kind"], each["state"], ", ".join(each["needs"])
         steps.append((*what, _took(each), sum(each["tokens"]) or "", summary(each["summary"], 60)))
     table(["STEP", "TOOL", "STATE", "NEEDS", "TOOK", "TOKENS", "RESULT"], steps)
-    if decisions := [
-        (each["decision"], each["step"], each["by"] or "the agent", each["reason"]) for each in run["decisions"]
-    ]:
+    if made := run["decisions"]:
+        decisions = [(each["decision"], each["step"], each["by"] or "the agent", each["reason"]) for each in made]
         say()
         table(["DECISION", "ABOUT", "BY", "REASON"], decisions)
     say()
-    if run["state"] == "done":
-        show_output(run["output"])
+    show_answer(run)
     show_ending(run, where)

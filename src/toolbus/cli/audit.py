@@ -1,27 +1,23 @@
-"""The commands for approvals and the audit."""
+"""`toolbus audit`: who called what, as a table, JSON or CSV."""
 
 import asyncio
 import csv
 import re
 import sys
-import unicodedata
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from json import dumps
 from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
-from toolbus.cli.reaching import HERE, Json, Operate, Where, operate, reach
+from toolbus.cli.reaching import HERE, Json, Operate, Where, reach
 from toolbus.cli.showing import inert, note, say, show_json, table
 from toolbus.protocol.errors import UsageError
 from toolbus.protocol.units import seconds
 from toolbus.protocol.wire import encode
 from toolbus.server.running import run
 
-Id = Annotated[str, Parameter(help="As `toolbus approvals` shows it.")]
-Reason = Annotated[str | None, Parameter(help="Kept with the decision.")]
 Rows = list[dict[str, Any]]
 _PAGE, _SHOWN = 5000, 100
 _COLUMNS = (
@@ -30,44 +26,6 @@ _COLUMNS = (
 )
 # A spreadsheet runs a cell that starts like this. Where `;` separates cells, one starts after each.
 _FORMULA = re.compile(r"(?:^|(?<=[;\t\n]))(?=[\s\"]*[=+\-@＝＋－＠])")
-
-
-def approvals(
-    *,
-    all: Annotated[bool, Parameter(help="Include those that were decided or have expired.")] = False,
-    json: Json = False,
-    where: Where = HERE,
-) -> None:
-    found = operate(where, "approvals", all=all)
-    if json:
-        return show_json(found)
-    if not found:
-        note("No call waits for approval.")
-    for each in found:
-        caller, by = " via ".join([each["caller"], *each["via"]]), each["decided_by"]
-        state = f"expires {each['expires']}" if each["state"] == "pending" else each["state"]
-        say(exactly(f"{each['id']}  {caller}  {each['tool']}  {state}{f' ({by})' if by else ''}"))
-        for name, value in (each["arguments"] or {}).items():
-            say(exactly(f"    {encode(name).decode()}: {encode(value).decode()}"))
-
-
-def exactly(text: str) -> str:
-    """Whoever says yes to a text must see every character of it, the invisible ones too."""
-    return "".join(dumps(each)[1:-1] if not each.isprintable() or _is_filler(each) else each for each in text)
-
-
-def _is_filler(character: str) -> bool:
-    return not character.isascii() and bool(re.search("VARIATION SELECTOR|FILLER", unicodedata.name(character, "")))
-
-
-def approve(id: Id, /, *, reason: Reason = None, json: Json = False, where: Where = HERE) -> None:
-    decided = operate(where, "approve", id=id, reason=reason)
-    show_json(decided) if json else say(f"Approved: {decided['caller']} may make this call of {decided['tool']} once.")
-
-
-def deny(id: Id, /, *, reason: Reason = None, json: Json = False, where: Where = HERE) -> None:
-    decided = operate(where, "deny", id=id, reason=reason)
-    show_json(decided) if json else say(f"Denied: {decided['caller']}'s call of {decided['tool']}.")
 
 
 def audit(
@@ -122,7 +80,8 @@ async def _pages(operations: Operate, asked: dict[str, Any], limit: int | None, 
         latest: Rows = []
         while len(latest) < limit:
             before = latest[-1]["id"] if latest else None
-            latest += (page := await operations("audit", **asked, before=before, limit=min(limit - len(latest), _PAGE)))
+            page = await operations("audit", **asked, before=before, limit=min(limit - len(latest), _PAGE))
+            latest += page
             if len(page) < _PAGE:
                 break
         yield [row for row in reversed(latest) if row["id"] <= end or not follow]

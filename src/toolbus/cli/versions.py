@@ -6,9 +6,8 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from toolbus.cli.oversight import exactly
 from toolbus.cli.reaching import HERE, Json, Where, operate
-from toolbus.cli.showing import note, say, show_json
+from toolbus.cli.showing import exactly, note, say, show_json
 
 
 def _show(changes: list[Any]) -> None:

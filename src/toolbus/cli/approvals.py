@@ -1,0 +1,41 @@
+"""The commands that list and decide the calls that wait for approval."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from toolbus.cli.reaching import HERE, Json, Where, operate
+from toolbus.cli.showing import exactly, note, say, show_json
+from toolbus.protocol.wire import encode
+
+Id = Annotated[str, Parameter(help="As `toolbus approvals` shows it.")]
+Reason = Annotated[str | None, Parameter(help="Kept with the decision.")]
+
+
+def approvals(
+    *,
+    all: Annotated[bool, Parameter(help="Include those that were decided or have expired.")] = False,
+    json: Json = False,
+    where: Where = HERE,
+) -> None:
+    found = operate(where, "approvals", all=all)
+    if json:
+        return show_json(found)
+    if not found:
+        note("No call waits for approval.")
+    for each in found:
+        caller, by = " via ".join([each["caller"], *each["via"]]), each["decided_by"]
+        state = f"expires {each['expires']}" if each["state"] == "pending" else each["state"]
+        say(exactly(f"{each['id']}  {caller}  {each['tool']}  {state}{f' ({by})' if by else ''}"))
+        for name, value in (each["arguments"] or {}).items():
+            say(exactly(f"    {encode(name).decode()}: {encode(value).decode()}"))
+
+
+def approve(id: Id, /, *, reason: Reason = None, json: Json = False, where: Where = HERE) -> None:
+    decided = operate(where, "approve", id=id, reason=reason)
+    show_json(decided) if json else say(f"Approved: {decided['caller']} may make this call of {decided['tool']} once.")
+
+
+def deny(id: Id, /, *, reason: Reason = None, json: Json = False, where: Where = HERE) -> None:
+    decided = operate(where, "deny", id=id, reason=reason)
+    show_json(decided) if json else say(f"Denied: {decided['caller']}'s call of {decided['tool']}.")
