@@ -76,11 +76,9 @@ class Fleet:
         ids = [target] if isinstance(target, str) else target or []
         if target == "all" or not {*ids} <= {device.id for device in self.usable}:
             await self.refresh()
-        if target == "all":
+        if target == "all" or not ids:
             ids = [device.id for device in self.usable]
-        elif not ids:
-            ids = [device.id for device in self.usable]
-            if len(ids) > 1:
+            if target != "all" and len(ids) > 1:
                 raise DeviceError(f"Several devices are connected: {', '.join(ids)}.", 'Set `device` to one, or "all".')
         if not ids:
             raise self.why_none()

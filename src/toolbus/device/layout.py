@@ -145,9 +145,8 @@ class Layout:
         found = self.one(selector)
         x, y = found.center
         boxes = (each.box for each in self.elements if "editable" in each.flags)
-        if "focused" in found.flags or any(
-            left <= x < right and top <= y < bottom for left, top, right, bottom in boxes
-        ):
+        in_a_field = any(left <= x < right and top <= y < bottom for left, top, right, bottom in boxes)
+        if in_a_field or "focused" in found.flags:
             return found
         raise DeviceError(f"The element is not a text field: {found}\n", "If it opens one, tap it first.")
 
@@ -180,7 +179,9 @@ def _element(node: Json, view: Box, disabled: bool) -> Element:
     given = node.get("attributes") or {}
 
     def read(name: str) -> str:
-        return value if type(value := given.get(name, "")) is str else "" if value is None else json.dumps(value)
+        if (value := given.get(name)) is None:
+            return ""
+        return value if type(value) is str else json.dumps(value)
 
     left, top, right, bottom = [*map(int, _NUMBER.findall(read("bounds"))), 0, 0, 0, 0][:4]
     box = max(left, view[0]), max(top, view[1]), min(right, view[2]), min(bottom, view[3])

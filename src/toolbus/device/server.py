@@ -48,7 +48,9 @@ def bridge_for(settings: DeviceSettings, own: PlatformBridge | None = None) -> P
 
 
 def on_device(settings: DeviceSettings) -> bool:
-    return settings.bridge == "channel" or on_harmonyos() if settings.on_device is None else settings.on_device
+    if settings.on_device is not None:
+        return settings.on_device
+    return settings.bridge == "channel" or on_harmonyos()
 
 
 class DeviceServer(Server):

@@ -96,11 +96,13 @@ class DeviceTools:
 
     async def _until(self, problem: Callable[[Layout], str | None], timeout: float, failure: str) -> Layout:
         deadline = monotonic() + timeout
-        while found := _EMPTY if (layout := await self._look()).empty else problem(layout):
+        while True:
+            layout = await self._look()
+            if not (wrong := _EMPTY if layout.empty else problem(layout)):
+                return layout
             if monotonic() >= deadline:
-                raise DeviceError(f"{failure}: {found}")
+                raise DeviceError(f"{failure}: {wrong}")
             await asyncio.sleep(_LOOK_AGAIN)
-        return layout
 
     @tool("info")
     async def get_device_info(self) -> Json:

@@ -114,12 +114,12 @@ class HdcBridge(PlatformBridge):
         letters = list(replies.LOG_LEVELS)[list(replies.LOG_LEVELS.values()).index(level) :]
         # hilog takes a C++ regular expression, which refuses some of the escapes that `re.escape` makes.
         pattern = contains and re.sub(r"[\\^$.*+?()[\]{}|]", r"\\\g<0>", contains)
-        options = {"-z": lines, "-L": ",".join(letters), "-T": tag, "-e": pattern}
-        words = (word for option in options.items() if option[1] for word in option)
-        text = await self._expect(device, "", "hilog", *words)
-        if text.strip() and not replies.logs(text):
+        options = _flags({"-z": lines, "-L": ",".join(letters), "-T": tag, "-e": pattern})
+        text = await self._expect(device, "", "hilog", *options)
+        entries = replies.logs(text)
+        if text.strip() and not entries:
             raise DeviceError(f"hilog printed no log lines, but: {text.strip()[:300]}")
-        return {"entries": replies.logs(text)[-lines:]}
+        return {"entries": entries[-lines:]}
 
     async def layout(self, device: str) -> Json:
         text = await self._fetch(device, ("uitest", "dumpLayout", "-p"), "json", "DumpLayout saved to", "cat")
@@ -163,10 +163,15 @@ class HdcBridge(PlatformBridge):
     async def start_app(self, device: str, bundle: str | None, ability: str | None, uri: str | None) -> Json:
         if bundle and not (ability or uri) and not (ability := (await self.app(device, bundle))["main_ability"]):
             raise DeviceError(f"{bundle} has no main ability.", "Name one: get_app lists them.")
-        words = (word for option in (("-b", bundle), ("-a", ability), ("-U", uri)) if option[1] for word in option)
-        await self._expect(device, "start ability successfully", "aa", "start", *words)
+        options = _flags({"-b": bundle, "-a": ability, "-U": uri})
+        await self._expect(device, "start ability successfully", "aa", "start", *options)
         return {}
 
     async def stop_app(self, device: str, bundle: str) -> Json:
         await self._expect(device, "force stop process successfully", "aa", "force-stop", bundle)
         return {}
+
+
+def _flags(options: dict[str, object]) -> list[object]:
+    """Each flag that has a value, followed by that value."""
+    return [word for flag, value in options.items() if value for word in (flag, value)]

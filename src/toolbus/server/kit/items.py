@@ -193,9 +193,8 @@ class Tool(Item):
         self._output = options.get("output_schema", signature and signature.output_schema())
         for given in filter(None, (options.get("input_schema"), options.get("output_schema"))):
             Schema(given)  # A schema written by hand may be wrong, and now is the time to hear of it.
-        hints = self.listing.get("annotations", {}) | {
-            hint: options[name] for name, hint in _HINTS.items() if name in options
-        }
+        chosen = {hint: options[name] for name, hint in _HINTS.items() if name in options}
+        hints = self.listing.get("annotations", {}) | chosen
         self.listing |= present(inputSchema=self.input, outputSchema=self._output, annotations=hints or None)
         self._marks = marks_of(self.input)
 
@@ -212,13 +211,10 @@ class Tool(Item):
 
     def finish(self, value: Any) -> Json:
         result = tool_result(value, self._output is not None)
-        if (
-            self._output is None
-            or result.get("isError")
-            or self._output_schema.accepts(result.get("structuredContent"))
-        ):
+        data = result.get("structuredContent")
+        if self._output is None or result.get("isError") or self._output_schema.accepts(data):
             return result
-        problems = "; ".join(self._output_schema.problems(result.get("structuredContent")))
+        problems = "; ".join(self._output_schema.problems(data))
         log.debug("%s returned: %s", self.name, problems)  # Only at this level, since it quotes the values.
         advice = TypeError("Set the log level to debug to see what does not fit.")
         raise reported(advice, f"{self.name} returned what its output schema does not allow")
@@ -255,8 +251,9 @@ class Resource(Item):
         names = set(self.template.names)
         for name in set(self.input.get("required", ())) - names:
             raise UsageError(f"{self.name}() needs {name!r}, which is not in {uri}. Add {{{name}}}, or a default.")
-        for name in names - self.input["properties"].keys() if "additionalProperties" in self.input else ():
-            raise UsageError(f"{uri} has {{{name}}}, but {self.name}() has no such parameter.")
+        if "additionalProperties" in self.input:  # It is left out for a function that takes any keyword.
+            for name in names - self.input["properties"].keys():
+                raise UsageError(f"{uri} has {{{name}}}, but {self.name}() has no such parameter.")
 
     async def read(self, uri: str, variables: Json, ctx: Context) -> Json:
         if not self._any_path and any(map(_LEAVES_ITS_FOLDER.search, variables.values())):

@@ -23,6 +23,13 @@ async def set_up(stack: AsyncExitStack, lifespan: Callable[..., Any], server: ob
     return await stack.enter_async_context(context) if hasattr(context, "__aenter__") else stack.enter_context(context)
 
 
+async def ended(task: asyncio.Task[None]) -> None:
+    """Wait for a task, and raise its failure. That it was cancelled is none, and our own cancellation spares it."""
+    await asyncio.wait([task])
+    if not task.cancelled():
+        task.result()
+
+
 class Jobs:
     """Background tasks that end together. One that fails is logged, and takes nothing else with it."""
 
@@ -78,9 +85,7 @@ class Shared:
                 self._released.set()
                 if not self._entered.done():
                     task.cancel()
-                await asyncio.wait([task])
-                if not task.cancelled():
-                    task.result()
+                await ended(task)
 
     async def _hold(self) -> None:
         async with self._context():

@@ -5,7 +5,6 @@ from time import perf_counter
 from typing import Any
 
 from toolbus.protocol.endpoint import Context, Handler, Request
-from toolbus.protocol.errors import McpError
 from toolbus.protocol.wire import Json, encode
 from toolbus.server.asgi import App, Receive, Scope, Transmit
 from toolbus.telemetry import spans
@@ -30,7 +29,7 @@ def log_requests(handle: Handler) -> Handler:
             outcome = "error" if result.get("isError") else "ok"
             return result
         except Exception as error:
-            outcome = error.outcome if isinstance(error, McpError) else "failed"
+            outcome = spans.outcome_of(error)
             raise
         finally:
             took, size = _since(start), result and len(encode(result))

@@ -17,7 +17,7 @@ from toolbus.server.front import Front
 from toolbus.server.kit.answers import Answers
 from toolbus.server.kit.content import present
 from toolbus.server.kit.items import icons_of
-from toolbus.server.kit.lifespan import Jobs, Shared, set_up
+from toolbus.server.kit.lifespan import Jobs, Shared, ended, set_up
 from toolbus.server.running import on_stop_signal, run, settle_memory
 from toolbus.server.stdio import StdioServer, claim_stdio
 from toolbus.telemetry import logs, spans
@@ -172,9 +172,7 @@ class Server(Answers):
 
     async def _until_signal(self, serving: asyncio.Task[None]) -> None:
         on_stop_signal(self._cancel)
-        await asyncio.wait([serving])
-        if not serving.cancelled():
-            serving.result()
+        await ended(serving)
 
     async def start(self, **options: Any) -> str:
         """Set up, then open the port, and return the URL. It takes `token` or `verify`, and `HttpSettings`' fields."""
@@ -280,6 +278,4 @@ class Server(Answers):
         """Close as `pause` does, then tear down. The server can be started again."""
         if serving := self._serving:
             self._cancel()
-            await asyncio.wait([serving])
-            if not serving.cancelled():
-                serving.result()
+            await ended(serving)

@@ -1,7 +1,6 @@
 """A file that adds tools to a running server, hides things and sets the log level. A bad edit changes nothing."""
 
 import asyncio
-import json
 import os
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -14,6 +13,7 @@ from toolbus.server.kit.items import Tool
 from toolbus.server.kit.lifespan import Jobs
 from toolbus.server.kit.registry import Registry
 from toolbus.telemetry.logs import fields, log, set_level
+from toolbus.text import documents
 
 INTERVAL = 0.5  # Seconds between looks. Polling needs no compiled library, and survives an editor's rename.
 _KEYS = {"tools": dict, "disabled": list, "log_level": str}
@@ -28,7 +28,8 @@ class WatchedFile:
     async def following(self) -> AsyncIterator[None]:
         seen = self._stamp()
         self._load()
-        (jobs := Jobs()).start([lambda: self._follow(seen)])
+        jobs = Jobs()
+        jobs.start([lambda: self._follow(seen)])
         try:
             yield
         finally:
@@ -56,11 +57,11 @@ class WatchedFile:
             before = now
 
     def _load(self) -> None:
+        data = _read(self._path)
         try:
-            self._apply(_checked(_parse(self._path)))
-        except (OSError, ValueError, TypeError, UsageError) as error:
-            reason = error.strerror if isinstance(error, OSError) else error
-            raise UsageError(f"{self._path}: {reason}") from None
+            self._apply(_checked(data))
+        except (ValueError, TypeError, UsageError) as error:
+            raise UsageError(f"{self._path}: {error}") from None
 
     def _apply(self, settings: Json) -> None:
         registry, tools, disabled = self._registry, settings.get("tools", {}), settings.get("disabled", [])
@@ -90,18 +91,12 @@ class WatchedFile:
         return Tool(entry["function"], self._registry._defaults | options | {"name": name})
 
 
-def _parse(path: Path) -> Any:
-    if path.suffix.lower() not in (".yaml", ".yml"):
-        return json.loads(path.read_bytes())
+def _read(path: Path) -> Any:
     try:
-        from ruamel.yaml import YAML
-        from ruamel.yaml.error import YAMLError
+        data = documents.plain(documents.read(path))
     except ImportError:
-        raise UsageError("YAML needs the ruamel.yaml package. Install it, or write the file as JSON") from None
-    try:
-        return YAML(typ="safe", pure=True).load(path.read_bytes()) or {}
-    except YAMLError as error:
-        raise UsageError(" ".join(str(error).split())) from None
+        raise UsageError(f"{path}: YAML needs the ruamel.yaml package. Install it, or write the file as JSON") from None
+    return data or {} if path.suffix.lower() in (".yaml", ".yml") else data  # Only YAML may be left empty.
 
 
 def _checked(settings: Any) -> Json:

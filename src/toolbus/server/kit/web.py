@@ -65,9 +65,8 @@ class Web:
         if verifier is None and not is_loopback(settings.host):
             raise UsageError(f"Serving on {settings.host} needs token= or verify=. Without one, use 127.0.0.1.")
         self._server, self._open_to_all = server, verifier is None
-        self.http = HttpApp(
-            Front(server, server.info, server.versions), settings, Gate(settings, verifier), self._health
-        )
+        front = Front(server, server.info, server.versions)
+        self.http = HttpApp(front, settings, Gate(settings, verifier), self._health)
         self.app = log_http(self.http)
         self.connections: Callable[[], int] = lambda: 0
 
@@ -121,7 +120,8 @@ class Mounted(Web):
     async def _set_up(self) -> None:
         async with self._starting:
             if self._held is None:
-                await (held := AsyncExitStack()).enter_async_context(self._server.running())
+                held = AsyncExitStack()
+                await held.enter_async_context(self._server.running())
                 self._held = held
 
     async def __call__(self, scope: Scope, receive: Receive, send: Transmit) -> None:
