@@ -58,9 +58,10 @@ class Agent:
         """Go on with a run. With a verdict, the other arguments are those of the `decide` operation."""
         async with AsyncExitStack() as stack:
             bus = await self._open(stack)
-            await (
-                bus.operate("decide", id=id, verdict=verdict, **decision) if verdict else bus.operate("resume", id=id)
-            )
+            if verdict:
+                await bus.operate("decide", id=id, verdict=verdict, **decision)
+            else:
+                await bus.operate("resume", id=id)
             return await _outcome(bus, id)
 
     async def _open(self, stack: AsyncExitStack) -> Bus:

@@ -30,14 +30,15 @@ class _Callbacks(Channel):
             asyncio.get_running_loop().call_soon(self.on_progress, params)  # If it raises, no connection suffers.
 
     async def ask(self, questions: dict[str, Json]) -> dict[str, Json]:
-        answers = {}
+        answers: dict[str, Json] = {}
         for key, question in questions.items():
             content = await self.elicit(question["params"]) if self.elicit and question["method"] == ELICIT else None
             fields = (question.get("params") or {}).get("requestedSchema", {}).get("properties", {})
             defaults = {name: field["default"] for name, field in fields.items() if "default" in field}
-            answers[key] = (
-                {"action": "decline"} if content is None else {"action": "accept", "content": defaults | content}
-            )
+            if content is None:
+                answers[key] = {"action": "decline"}
+            else:
+                answers[key] = {"action": "accept", "content": defaults | content}
         return answers
 
 

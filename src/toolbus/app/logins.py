@@ -88,13 +88,15 @@ class Logins(Part):
     @operation("anyone")
     async def finish_login(self, ctx: Context, server: str, address: str, caller: str | None = None) -> None:
         """Finish signing in, with the whole address to which the browser was sent back."""
-        await (account := self._permitted(ctx, server, caller)).finish(address)
+        account = self._permitted(ctx, server, caller)
+        await account.finish(address)
         await self._reconnect(server, account)
 
     @operation("anyone")
     async def logout(self, ctx: Context, server: str, caller: str | None = None) -> Json:
         """Delete a sign-in. `revoked` is whether the authorization server has withdrawn its tokens too."""
-        revoked = await (account := self._permitted(ctx, server, caller)).end()
+        account = self._permitted(ctx, server, caller)
+        revoked = await account.end()
         self._disconnect(server, account)
         return {"revoked": revoked}
 

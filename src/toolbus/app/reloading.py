@@ -19,7 +19,8 @@ async def follow_edits(node: Node, file: Path, adjust: Callable[[Config], Config
     from watchfiles import awatch
 
     # Editors replace a file rather than write to it, so its folder is watched. A link's target may be elsewhere.
-    watched = {file, file.resolve(), file.with_name(".env"), (lock := file.with_name("toolbus.lock"))}
+    lock = file.with_name("toolbus.lock")
+    watched = {file, file.resolve(), file.with_name(".env"), lock}
 
     def versions() -> list[bytes | None]:
         return [each.read_bytes() if each.is_file() else None for each in watched]

@@ -2,6 +2,7 @@
 
 import asyncio
 import http.client
+import socket
 from contextlib import closing
 from typing import Any
 from urllib.parse import urlsplit
@@ -30,7 +31,7 @@ class Remote:
             try:
                 reply = await asyncio.to_thread(self._exchange, connection, name, ctx, arguments)
             except asyncio.CancelledError:
-                line.shutdown(2)  # Hanging up cancels the operation, and frees the thread.
+                line.shutdown(socket.SHUT_RDWR)  # Hanging up cancels the operation, and frees the thread.
                 raise
             except (OSError, ValueError, http.client.HTTPException):
                 reply = None

@@ -66,7 +66,8 @@ class Servers(Part):
     @operation("owner")
     async def restart(self, ctx: Context, server: str) -> Json:
         """Stop a server, with any calls in flight, and start it again."""
-        await (upstream := self._upstream(server)).stop()
+        upstream = self._upstream(server)
+        await upstream.stop()
         await upstream.check()
         return self._status(upstream)
 

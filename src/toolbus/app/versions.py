@@ -81,9 +81,8 @@ class Versions(Part):
             if self._lock.covers(server):
                 tools, self._unlocked[server] = await asyncio.to_thread(self._lock.admit, server, live)
                 ids = (f"{server}:{name}" for name in live.keys() - {tool["name"] for tool in tools})
-                held = {
-                    id: f"{id} is held, as toolbus.lock does not allow it. See `toolbus lock --check`." for id in ids
-                }
+                why = "is held, as toolbus.lock does not allow it. See `toolbus lock --check`."
+                held = {id: f"{id} {why}" for id in ids}
                 return offer | {TOOL.field: tools + unusable, "held": held}
             if waiting is None:
                 return offer | {TOOL.field: [*map(doubted, live.values()), *unusable]}
@@ -162,17 +161,17 @@ class Versions(Part):
             notes.append(f"{len(waiting) - _MOST_NOTED} more tools have changed. See `toolbus versions`.")
         return {"changes": waiting, "notes": notes}
 
-    def _chosen(self, tool: str | None) -> Callable[[str, str], bool]:
-        return lambda server, name: tool in (None, server, f"{server}:{name}")
-
     @operation("anyone")
     async def versions(
         self, ctx: Context, tool: str | None = None, n: Annotated[int, Field(ge=1, le=10_000)] = 100
     ) -> Json:
         """The changes `waiting` to be accepted, and the `history`, newest first. `tool` is an id or a server."""
         await self.node.pool.settled()
-        sees, chosen = self.node.road.sees(ctx.caller), self._chosen(tool)
+        sees = self.node.road.sees(ctx.caller)
         visible = {(entry.server, entry.key) for entry in self.node.catalog.entries(TOOL, sees)}
+
+        def chosen(server: str, name: str) -> bool:
+            return tool in (None, server, f"{server}:{name}")
 
         def wanted(server: str, name: str) -> bool:
             return chosen(server, name) and (sees is None or (server, name) in visible)

@@ -47,8 +47,9 @@ class Governance(Access, Oversight):
             raise UsageError("A pattern that starts with `tag:` means a tag. Rename the server that is called `tag`.")
         earlier = self.grants.roles
         self.grants.configure(settings.roles, settings.aliases)
-        for kind in KINDS if self.grants.roles != earlier else ():
-            node.listeners.changed(kind)
+        if self.grants.roles != earlier:
+            for kind in KINDS:
+                node.listeners.changed(kind)
         self._holding = Holding(settings, settings.aliases, self.requests, self._recheck)
         self._apply_issuer(settings)
         stages, recorder = node.stages, self.trail.recorder
@@ -57,8 +58,9 @@ class Governance(Access, Oversight):
         stages.permit, stages.sees = self.grants.permit, self.grants.sees
         self.trail.configure(settings.audit)
         self.requests.lifetime, self.requests.keep = settings.approval.expires, settings.audit.keep
-        for note in self._stray_notes() if self._service else ():  # Nobody asks for the status after an edit.
-            log.warning("%s", note)
+        if self._service:  # Nobody asks for the status after an edit.
+            for note in self._stray_notes():
+                log.warning("%s", note)
 
     def _unknown(self, request: Request, caller: Caller) -> McpError:
         return self.node.road.resolve.unknown(*named(request), caller)
