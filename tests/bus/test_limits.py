@@ -15,7 +15,7 @@ from toolbus.connections.stderr import MAX_LOG, Stderr
 from toolbus.protocol.endpoint import OWNER, Context, Request
 from toolbus.protocol.errors import LIMITED, McpError
 from toolbus.protocol.listeners import MAX_URIS, URIS, Subscription, wanted
-from toolbus.protocol.revisions import ACKNOWLEDGED, CALL, CANCELLED, ELICIT, LISTEN, MODERN, TOOL
+from toolbus.protocol.revisions import ACKNOWLEDGED, CALL, CANCELLED, DISCOVER, ELICIT, LISTEN, MODERN, TOOL
 from toolbus.protocol.wire import MAX_MESSAGE
 from toolbus.server import parking
 from toolbus.server.conversation import MAX_BATCH, MAX_CALLS, Conversation
@@ -195,3 +195,25 @@ def test_a_servers_stderr(tmp_path):
         stderr.write(b"x" * 2**16)
     sizes = [file.stat().st_size for file in tmp_path.iterdir()]
     assert len(sizes) == 2 and MAX_LOG <= max(sizes) <= MAX_LOG + 2**16
+
+
+async def test_instructions_pass_one_bus_to_another_and_no_further():
+    async with served(up=kit()) as inner:
+        await inner.tools()
+        async with bus_of(
+            inner={"url": f"{inner.url}/mcp", "headers": {"Authorization": f"Bearer {inner.token}"}}
+        ) as outer:
+            await outer.tools()
+            for client, told in [("editor", True), ("toolbus", False)]:
+                hello = await outer.node.road.handle(Request(DISCOVER, {}), Context(client={"name": client}))
+                assert ("Be kind." in hello.get("instructions", "")) == told
+
+
+async def test_servers_that_are_unchanged_need_not_be_reviewed_again():
+    async with bus_of(up=raw()) as bus:
+        await bus.tools()
+        problems = bus.node.catalog.problems["up"]  # Each review makes a new list.
+        await bus.node.apply_servers(review_all=False)
+        assert bus.node.catalog.problems["up"] is problems
+        await bus.node.apply_servers()
+        assert bus.node.catalog.problems["up"] is not problems

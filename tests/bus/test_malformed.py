@@ -8,7 +8,7 @@ import pytest
 from aiohttp.test_utils import RawTestServer
 from aiohttp.web import Response
 from bus.mutants import mutants
-from bus.rig import kit, legacy, modern, served, web
+from bus.rig import kit, legacy, modern, served, shake_hands, web
 from support import PATIENCE
 
 from toolbus.app.arguments import from_words
@@ -156,3 +156,11 @@ def test_words_are_typed_by_any_schema():
     for schema in [*schemas, *mutants(schemas[1]), *mutants(schemas[2])]:
         with suppress(UsageError):
             assert "1" in str(from_words("tool", {"properties": {"a": schema}}, ["a=1"])["a"])
+
+
+async def test_an_unknown_version_is_refused_whatever_the_request():
+    async with served() as bus, web(bus) as client:
+        await shake_hands(client)
+        client.headers["MCP-Protocol-Version"] = "1999-01-01"
+        for verb, body in [("POST", {"jsonrpc": "2.0", "method": "note"}), ("DELETE", None), ("GET", None)]:
+            assert (await client.request(verb, "/mcp", json=body)).status_code == 400

@@ -13,6 +13,7 @@ from toolbus.bus.subscriptions import listen
 from toolbus.bus.validate import validate
 from toolbus.catalog.entry import Entry
 from toolbus.catalog.index import Catalog, Sees
+from toolbus.connections.connection import CLIENT
 from toolbus.connections.pool import Pool
 from toolbus.protocol.endpoint import Caller, Context, Middleware, Request, chain
 from toolbus.protocol.errors import DENIED, McpError, ToolError, no_such_method
@@ -32,6 +33,10 @@ _CAPABILITIES = {
     "completions": {},
     "logging": {},
 }
+
+
+def _is_a_bus(info: object) -> bool:
+    return isinstance(info, dict) and info.get("name") == CLIENT["name"]
 
 
 @dataclass
@@ -97,15 +102,16 @@ class Road:
         if request.method == LISTEN:
             return await listen(request, ctx, self._listeners, self._road, self._subscribed)
         if request.method == DISCOVER:
-            return {"capabilities": _CAPABILITIES, **self._instructions(ctx.caller)}
+            return {"capabilities": _CAPABILITIES, **self._instructions(ctx)}
         raise no_such_method(request.method)
 
-    def _instructions(self, caller: Caller) -> Json:
+    def _instructions(self, ctx: Context) -> Json:
         """What the servers that a caller can use want their clients to know."""
-        sees = self.sees(caller)
+        sees, for_a_bus = self.sees(ctx.caller), _is_a_bus(ctx.client)
         said = [
             f"## {server}\n{text}"
             for server, offer in self.catalog.offers.items()
             if isinstance(text := offer.get("instructions"), str) and text and self.catalog.entries(TOOL, sees, server)
+            if not (for_a_bus and _is_a_bus(offer.get("serverInfo")))  # In a ring they would grow with each lap.
         ]
         return {"instructions": "\n\n".join(said)} if said else {}

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable
 from contextlib import suppress
 
 from toolbus.connections.calls import Calls
@@ -62,7 +63,7 @@ class Modern(Era):
             result["tools"] = list(filter(self._learn_marks, tools))
         return result
 
-    async def _send(self, method: str, params: Json, ctx: Context, timeout: float | None) -> Json:
+    def _send(self, method: str, params: Json, ctx: Context, timeout: float | None) -> Awaitable[Json]:
         meta = self._meta(method, params, ctx)
         meta[VERSION], meta[CLIENT_INFO], meta[CAPABILITIES] = MODERN, CLIENT, self._capabilities(ctx)
         if self._settings.peer:  # In the envelope, which no caller of ours can write to.
@@ -70,7 +71,7 @@ class Modern(Era):
         if ctx.log_level:
             meta[LOG_LEVEL] = ctx.log_level
         headers = self._headers(method, params, ctx) if self._over_http else None
-        return await self._calls.call(method, {**params, "_meta": meta}, ctx, timeout, headers)
+        return self._calls.call(method, {**params, "_meta": meta}, ctx, timeout, headers)
 
     def _capabilities(self, ctx: Context) -> Json:
         declared = ctx.capabilities | {"roots": {}} if self._roots else ctx.capabilities

@@ -107,14 +107,18 @@ class HttpApp:
         messages.check(message)
         meta, version = messages.meta_of(message), headers.get(b"mcp-protocol-version")
         if "id" not in message or "method" not in message:
+            self._check_version(version)
             return None
         if VERSION not in meta:
             if version in _LEGACY_HEADERS or message["method"] == "initialize":
                 return None
-            if version != MODERN.encode():
-                raise messages.unsupported(version and version.decode("latin-1"), self.front.versions)
+            self._check_version(version)
         check_headers(headers, messages.check_envelope(meta), message["method"], message["params"])
         return meta
+
+    def _check_version(self, header: bytes | None) -> None:
+        if header not in _LEGACY_HEADERS and header != MODERN.encode():
+            raise messages.unsupported(header and header.decode("latin-1"), self.front.versions)
 
     async def _without_session(self, message: Any, caller: Caller, exchange: Exchange) -> tuple[Any, HeaderList]:
         """`initialize` opens a session. Any other legacy request is served on its own, as stateless servers do."""
@@ -132,7 +136,8 @@ class HttpApp:
     async def _without_body(
         self, verb: str, route: str, base: str, headers: Headers, caller: Caller, exchange: Exchange
     ) -> None:
-        id = headers.get(b"mcp-session-id")
+        if id := headers.get(b"mcp-session-id"):
+            self._check_version(headers.get(b"mcp-protocol-version"))
         if (verb, route) == ("GET", "/sse"):
             self.sessions.add(session := Conversation(self.front, caller))
             exchange.write(event(f"{quote(base)}/messages?session_id={session.id}".encode(), b"endpoint"))
