@@ -20,10 +20,15 @@ def pytest_runtest_makereport(item):
     return report
 
 
+def needs_data(item):
+    is_parameter = hasattr(item, "callspec") and "data" in item.callspec.params
+    return "data" in item.fixturenames and not is_parameter
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--data"):
-        config.hook.pytest_deselected(items=[item for item in items if "data" in item.fixturenames])
-        items[:] = [item for item in items if "data" not in item.fixturenames]
+        config.hook.pytest_deselected(items=list(filter(needs_data, items)))
+        items[:] = [item for item in items if not needs_data(item)]
 
 
 @pytest.fixture(scope="session")
