@@ -1,5 +1,7 @@
 import importlib
 import pkgutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 import sqlalchemy as sa
@@ -8,8 +10,9 @@ from alembic.migration import MigrationContext
 
 import toolbus.store
 from toolbus import UsageError
-from toolbus.store.database import Store
-from toolbus.store.tables import metadata
+from toolbus.store import database
+from toolbus.store.database import Store, StoreError
+from toolbus.store.tables import metadata, replies
 
 
 def test_the_migrations_build_exactly_the_tables(tmp_path):
@@ -31,3 +34,15 @@ def test_a_file_that_is_no_database_is_named(tmp_path):
     (tmp_path / "store.db").write_text("words " * 100)
     with pytest.raises(UsageError, match=r"not a database.*store\.db"):
         Store(tmp_path / "store.db")
+
+
+async def test_a_write_that_is_not_answered_in_time_fails_and_never_lands(tmp_path, monkeypatch):
+    store = Store(tmp_path / "store.db")
+    monkeypatch.setattr(database, "DEADLINE", 0.2)
+    with closing(sqlite3.connect(tmp_path / "store.db")) as other:
+        other.execute("BEGIN IMMEDIATE")
+        with pytest.raises(StoreError, match=r"did not answer within 0\.2 s"):
+            await store.execute(replies.insert().values(key="k", call="c", at=0))
+        other.rollback()
+        store.close()  # It waits for the write, which now has its lock.
+        assert other.execute("SELECT key FROM replies").fetchall() == []

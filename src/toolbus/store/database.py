@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ T = TypeVar("T")
 _MIGRATIONS = Path(__file__).with_name("migrations")
 _MIGRATING = 0x746F6F6C  # PostgreSQL's advisory lock for it.
 _BUSY_TIMEOUT = 30
+DEADLINE = 45.0  # Seconds for one `read` or `write`, its wait for a thread and for SQLite's lock included.
 # Either side may vanish without closing its connections. Neither should wait, or hold locks, for hours.
 _PATIENCE = {
     "connect_timeout": 5,
@@ -28,7 +30,7 @@ _PATIENCE = {
 
 
 class StoreError(McpError):
-    def __init__(self, error: sa.exc.SQLAlchemyError) -> None:
+    def __init__(self, error: sa.exc.SQLAlchemyError | str) -> None:
         reason = str(getattr(error, "orig", None) or error).partition("\n")[0]
         super().__init__(UNAVAILABLE, f"The store cannot be used: {reason}.")
 
@@ -62,11 +64,28 @@ class Store:
             raise StoreError(error) from error
 
     async def write(self, work: Callable[[sa.Connection], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self.transact, work)
+        """After a `StoreError` it has still committed if the database stopped answering during the commit itself."""
+        return await self._in_time(work, writes=True)
 
     async def read(self, work: Callable[[sa.Connection], T]) -> T:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._threads, lambda: self.transact(work, writes=False))
+        return await self._in_time(work, writes=False)
+
+    async def _in_time(self, work: Callable[[sa.Connection], T], writes: bool) -> T:
+        """A frozen database keeps its connections alive, so only a clock can tell that it will not answer."""
+        deadline = time.monotonic() + DEADLINE
+
+        def unless_late(connection: sa.Connection) -> T:
+            result = work(connection)
+            if time.monotonic() > deadline:  # Roll back, or it could overwrite what its caller has written since.
+                raise TimeoutError
+            return result
+
+        job = partial(self.transact, unless_late, writes=writes)
+        try:
+            async with asyncio.timeout(DEADLINE):
+                return await asyncio.get_running_loop().run_in_executor(self._threads, job)
+        except TimeoutError:
+            raise StoreError(f"it did not answer within {DEADLINE:g} s") from None
 
     async def rows(self, query: sa.Executable) -> Sequence[sa.Row[Any]]:
         return await self.read(lambda connection: connection.execute(query).all())
