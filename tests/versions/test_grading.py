@@ -1,4 +1,5 @@
 import copy
+from decimal import Decimal
 
 import jsonschema
 import pytest
@@ -210,3 +211,9 @@ def test_arguments_valid_before_a_compatible_change_are_valid_after_it(old, data
         was, stays, is_sent = (jsonschema.Draft202012Validator(each).is_valid for each in (before, after, sent))
         arguments = ({"x": value} for value in VALUES)
         assert [each for each in arguments if not stays(each) and was(each) and is_sent(each)] == []
+
+
+def test_a_bound_too_large_for_arithmetic_is_still_compared():
+    short, vast = (tool(obj(a=TEXT | {"maxLength": most})) for most in (5, Decimal("1e999999999")))
+    assert graded("t", short, vast)["grade"] == "compatible"
+    assert graded("t", vast, short)["grade"] == "breaking"

@@ -7,6 +7,7 @@ could ever be compatible.
 
 from collections.abc import Iterator
 from itertools import combinations
+from operator import ge, le
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -219,11 +220,13 @@ def _lost_values(old: Json, family: str, new: Json, place: str) -> Iterator[Narr
 
 
 def _tightened(old: Json, family: str, new: Json) -> Iterator[str]:
-    for table, sign in ((LOWER, 1), (UPPER, -1)):
+    for table, implies in ((LOWER, ge), (UPPER, le)):
         for at, keyword in enumerate(keywords := table.get(family, ())):
             # An exclusive bound implies the inclusive one, and no length is below 0.
-            bounds = [old[each] for each in keywords[at:] if each in old] + [0] * (sign == 1 and family != "number")
-            if keyword in new and not any(sign * bound >= sign * new[keyword] for bound in bounds):
+            bounds = [old[each] for each in keywords[at:] if each in old]
+            if table is LOWER and family != "number":
+                bounds.append(0)
+            if keyword in new and not any(implies(bound, new[keyword]) for bound in bounds):
                 yield keyword
     for keyword in EXACT.get(family, ()):
         if new.get(keyword) and new[keyword] != old.get(keyword):
