@@ -138,6 +138,8 @@ async def test_budgets(world):
         ({"steps": [order("first"), order("b", "{{ steps.frist.text }}")]}, "Did you mean 'first'"),
         ({"steps": [order("a"), order("b", "{{ input.x }}")]}, "Did you mean 'inputs'"),
         ({"steps": [order("a"), order("b", "{{ 1 + }}")]}, "not a valid template"),
+        ({"steps": [order("a", "{{" + "(" * 500 + "1" + ")" * 500 + "}}")]}, "nests too deeply"),
+        ({"steps": [order("a", "{{" + "9" * 5000 + "}}")]}, "too long"),
         ({"steps": [order("a", needs=["b"]), order("b")]}, "need each other"),
         ({"steps": [order("a"), order("a")]}, "Two steps"),
         ({"steps": [order("a"), order("b", "{{ inputs.what }}")]}, "-i what="),

@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+import sqlalchemy as sa
 from bus.rig import bus_of, served
 from support import until
 
@@ -12,6 +13,7 @@ from toolbus.connections.mounting import load
 from toolbus.protocol.endpoint import Caller, Context, Request
 from toolbus.protocol.errors import McpError
 from toolbus.protocol.results import Result
+from toolbus.store.policy_tables import usage
 
 FILE = str(Path(__file__).with_name("vault.py"))
 VAULT = {"python": f"{FILE}:server", "tags": ["secret"]}
@@ -70,3 +72,9 @@ async def token_for(bus, name, *roles, **options):
 
 async def first_pending(bus):
     return (await until(lambda: bus.operate("approvals")))[0]
+
+
+async def usage_rows(bus):
+    """For each day, caller and tool, the calls that were sent, once all the journals are folded."""
+    await bus.node.governance.trail.fold()
+    return await bus.node.store.rows(sa.select(usage).order_by(*usage.primary_key))

@@ -2,13 +2,13 @@ import asyncio
 import errno
 import os
 import sys
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import aiohttp
 import pytest
 from bus.rig import bus_of
-from policy.rig import ANN, CHILD, VAULT, ask, call, governed, operate, outcome, ran, write_config
+from policy.rig import ANN, CHILD, VAULT, ask, call, governed, operate, outcome, ran, usage_rows, write_config
 from support import TOKEN, serving, until
 
 from toolbus import Bus
@@ -20,8 +20,7 @@ STAFF = {"staff": {"allow": ["vault:look"]}}
 
 
 async def usage(bus):
-    days = await bus.node.governance.trail.usage(date(2000, 1, 1), date(2100, 1, 1))
-    return [(each["tool"], each["calls"], each["ok"]) for each in days]
+    return [(each.tool, each.calls, each.ok) for each in await usage_rows(bus)]
 
 
 async def test_every_outcome_is_recorded(tmp_path):

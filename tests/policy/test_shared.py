@@ -1,10 +1,10 @@
 """Two nodes on one PostgreSQL and one Redis."""
 
 import asyncio
-from datetime import date
+from datetime import date, timedelta
 from decimal import Decimal
 
-from policy.rig import ANN, BOB, call, first_pending, governed, outcome, token_for
+from policy.rig import ANN, BOB, call, first_pending, governed, outcome, token_for, usage_rows
 from services import database, postgres, redis  # noqa: F401
 from support import until
 
@@ -28,9 +28,9 @@ async def test_tokens_approvals_quotas_and_the_audit_are_shared(database):  # no
         assert rows[3]["approved_by"] == "owner" and rows[3]["via"] == [] and not rows[3]["replayed"]
         assert await first.operate("audit", outcome="limited", tool="vault:*", before=rows[0]["id"]) == [rows[1]]
         assert await first.operate("audit", trace=rows[2]["trace"], caller="ann") == [rows[2]]
-        usage = await second.node.governance.trail.usage(date(2000, 1, 1), date(2100, 1, 1), "ann")
-        assert [(each["tool"], each["ok"]) for each in usage] == [("vault:burn", 1), ("vault:look", 1)]
-        assert usage[1]["day"] == rows[2]["time"][:10]
+        usage = [each for each in await usage_rows(second) if each.caller == "ann"]
+        assert [(each.tool, each.ok) for each in usage] == [("vault:burn", 1), ("vault:look", 1)]
+        assert str(date(1970, 1, 1) + timedelta(usage[1].day)) == rows[2]["time"][:10]
 
         async def is_refused():
             return await verify(token) is None

@@ -94,17 +94,21 @@ class Journal:
 
     async def save(self, **changes: Any) -> None:
         """Write what has changed, and any changes to the run's row, in one transaction."""
-        await asyncio.shield(self._save(changes))  # Saves stay in order even when their callers are cancelled.
+        await asyncio.shield(self._start(changes))  # Saves stay in order even when their callers are cancelled.
 
     def save_soon(self, delay: float = 0.001) -> None:
         """Usually the next step's save takes these changes along. This is for when there is none, or not yet."""
 
         def begin() -> None:
             if self._unsaved:  # If this fails, so does the next save that is awaited.
-                self._background = asyncio.create_task(self._save({}))
-                self._background.add_done_callback(lambda task: task.cancelled() or task.exception())
+                self._background = self._start({})
 
         asyncio.get_running_loop().call_later(delay, begin)
+
+    def _start(self, changes: Json) -> asyncio.Task[None]:
+        saving = asyncio.create_task(self._save(changes))
+        saving.add_done_callback(lambda task: task.cancelled() or task.exception())  # Nobody may be left to hear it.
+        return saving
 
     async def _save(self, changes: Json) -> None:
         async with self._saving:

@@ -146,6 +146,8 @@ def _compiled(text: str) -> Callable[[Json], Any]:
         return jinja.from_string(code).render  # type: ignore[no-any-return]
     except TemplateSyntaxError as error:
         raise TemplateError(f"{text[:100]!r} is not a valid template: {error.message}") from None
+    except (RecursionError, ValueError):
+        raise TemplateError(f"{text[:100]!r} nests too deeply, or has a number that is too long.") from None
 
 
 def _data(value: Any) -> Any:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from toolbus.policy.settings import AuditSettings
 from toolbus.protocol.errors import Unavailable
 from toolbus.protocol.wire import Json, decode
 from toolbus.store.database import Store, StoreError
-from toolbus.store.policy_tables import NOT_OK, audit, marks, usage
+from toolbus.store.policy_tables import NOT_OK, audit, marks
 
 log = logging.getLogger("toolbus.policy")
 # While the journal grows by more than `_BUSY` bytes a second, folding waits, up to a backlog or a delay.
@@ -131,15 +131,6 @@ class Audit:
         await self.fold()
         [(id,)] = await self._store.rows(sa.select(sa.func.max(audit.c.id)))
         return id or 0
-
-    async def usage(self, first: date, last: date, caller: str | None = None) -> list[Json]:
-        """For each UTC day, caller and tool: the calls that were sent to it, how many succeeded, and their time."""
-        await self.fold()
-        start = _EPOCH.date()
-        query = sa.select(usage).where(usage.c.day.between((first - start).days, (last - start).days))
-        query = query if caller is None else query.where(usage.c.caller == caller)
-        rows = await self._store.rows(query.order_by(*usage.primary_key))
-        return [row._asdict() | {"day": str(start + timedelta(row.day))} for row in rows]
 
 
 def _like(column: sa.ColumnElement[str], pattern: str) -> sa.ColumnElement[bool]:
