@@ -14,6 +14,7 @@ from toolbus.bus.fallback import ANSWERED_BY, StandIn
 from toolbus.protocol.endpoint import Channel, Context, Handler, Request
 from toolbus.protocol.errors import INVALID_PARAMS, McpError, OutcomeUnknown, ToolError
 from toolbus.protocol.revisions import CALL, PROGRESS
+from toolbus.protocol.tasks import unwatched
 from toolbus.protocol.wire import Json, canonical, decode, encode
 from toolbus.store.database import Store, StoreError
 from toolbus.store.tables import replies
@@ -73,8 +74,8 @@ class Once:
             running = self._running[key] = _Running(call)
             request.params = request.params | {"_meta": meta | {KEY: key}}
             own = replace(ctx, channel=running)
-            running.task = asyncio.create_task(self._first_reply(key, call, request, own, onward))
-            running.task.add_done_callback(lambda task: (self._running.pop(key), task.cancelled() or task.exception()))
+            running.task = unwatched(self._first_reply(key, call, request, own, onward))
+            running.task.add_done_callback(lambda _: self._running.pop(key))
         _require_same(call, running.call)
         return running.join(ctx)
 

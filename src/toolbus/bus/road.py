@@ -19,7 +19,7 @@ from toolbus.protocol.endpoint import Caller, Context, Middleware, Request, chai
 from toolbus.protocol.errors import DENIED, McpError, ToolError, no_such_method
 from toolbus.protocol.listeners import Listeners
 from toolbus.protocol.messages import page
-from toolbus.protocol.results import error_result
+from toolbus.protocol.results import OUTCOME, error_result
 from toolbus.protocol.revisions import CALL, COMPLETE, DISCOVER, GET, LISTEN, LISTS, READ, TOOL
 from toolbus.protocol.wire import Json
 from toolbus.store.database import Store
@@ -49,6 +49,7 @@ class Stages:
     rate: Middleware | None = None
     approve: Middleware | None = None
     custom: Sequence[Middleware] = ()
+    bill: Middleware | None = None
     intend: Middleware | None = None  # Notes that a write is about to be sent.
     sees: Callable[[Caller], Sees | None] = lambda caller: None  # None: it may see everything.
     show: Callable[[Entry, Context], Json] = lambda entry, ctx: entry.shown()
@@ -75,6 +76,7 @@ class Road:
                 stages.approve,
                 *stages.custom,
                 fallback if settings.fallbacks else None,
+                stages.bill,
                 stages.intend,
                 retry,
             ],
@@ -91,7 +93,7 @@ class Road:
         except ToolError as error:
             if request.method != CALL:
                 raise McpError(DENIED, str(error), outcome=error.outcome) from None
-            return error_result(str(error)) | {"_meta": {"toolbus/outcome": error.outcome}}
+            return error_result(str(error)) | {"_meta": {OUTCOME: error.outcome}}
 
     async def _about(self, request: Request, ctx: Context) -> Json:
         if kind := LISTS.get(request.method):

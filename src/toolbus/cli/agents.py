@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from toolbus.cli import watching
-from toolbus.cli.reaching import HERE, Json, Operate, Where, operate, reach, run_aside
+from toolbus.cli.reaching import HERE, JsonFlag, Operate, Where, operate, reach, run_aside
 from toolbus.cli.showing import fail, note, say, show_json, summary, table
 from toolbus.orchestration.models import REFERENCE, VARIABLES
 from toolbus.protocol.wire import decode
@@ -32,7 +32,7 @@ def run(
     input: Annotated[tuple[str, ...], Parameter(name=["--input", "-i"], help="An input, as key=value.")] = (),
     id: NewId = None,
     review: Review = False,
-    json: Json = False,
+    json: JsonFlag = False,
     where: Where = HERE,
 ) -> None:
     environ = _environ(*REFERENCE.findall(read_text(file)))
@@ -44,7 +44,7 @@ def ask(
     *request: Annotated[str, Parameter(help="What you want done.")],
     id: NewId = None,
     review: Review = False,
-    json: Json = False,
+    json: JsonFlag = False,
     where: Where = HERE,
 ) -> None:
     if not request:
@@ -66,7 +66,7 @@ def resume(
     result: Annotated[str | None, Parameter(help="With --done: its result, for the steps that use it.")] = None,
     step: Annotated[str | None, Parameter(help="Which step, if several wait.")] = None,
     reason: Reason = "",
-    json: Json = False,
+    json: JsonFlag = False,
     where: Where = HERE,
 ) -> None:
     flags = {"approve": approve, "edit": edit is not None, "reject": reject, "done": done, "retry": retry}
@@ -120,7 +120,7 @@ def runs(
     step: Annotated[str | None, Parameter(help="Print this step's whole arguments and result, as JSON.")] = None,
     state: Annotated[str | None, Parameter(help="Only runs in this state, such as waiting.")] = None,
     n: Annotated[int, Parameter(name=["-n", "--limit"], help="How many to list.")] = 20,
-    json: Json = False,
+    json: JsonFlag = False,
     where: Where = HERE,
 ) -> None:
     if id and step:
@@ -141,7 +141,7 @@ def _row(run: Any) -> list[str]:
     return [run["id"], run["agent"], run["state"], run["caller"], started, summary(run["request"], 60)]
 
 
-def cancel(id: RunId, /, *, reason: Reason = "", json: Json = False, where: Where = HERE) -> None:
+def cancel(id: RunId, /, *, reason: Reason = "", json: JsonFlag = False, where: Where = HERE) -> None:
     run = operate(where, "cancel", id=id, reason=reason)
     show_json(run) if json else note(f"The run {id} is cancelled.")
 
@@ -149,7 +149,7 @@ def cancel(id: RunId, /, *, reason: Reason = "", json: Json = False, where: Wher
 def learned(
     *,
     reset: Annotated[bool, Parameter(help="Forget it all.")] = False,
-    json: Json = False,
+    json: JsonFlag = False,
     where: Where = HERE,
 ) -> None:
     if reset:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from toolbus.cli.reaching import HERE, Json, Where, operate
+from toolbus.cli.reaching import HERE, JsonFlag, Where, operate
 from toolbus.cli.showing import exactly, note, say, show_json
 from toolbus.protocol.wire import encode
 
@@ -15,7 +15,7 @@ Reason = Annotated[str | None, Parameter(help="Kept with the decision.")]
 def approvals(
     *,
     all: Annotated[bool, Parameter(help="Include those that were decided or have expired.")] = False,
-    json: Json = False,
+    json: JsonFlag = False,
     where: Where = HERE,
 ) -> None:
     found = operate(where, "approvals", all=all)
@@ -31,11 +31,11 @@ def approvals(
             say(exactly(f"    {encode(name).decode()}: {encode(value).decode()}"))
 
 
-def approve(id: Id, /, *, reason: Reason = None, json: Json = False, where: Where = HERE) -> None:
+def approve(id: Id, /, *, reason: Reason = None, json: JsonFlag = False, where: Where = HERE) -> None:
     decided = operate(where, "approve", id=id, reason=reason)
     show_json(decided) if json else say(f"Approved: {decided['caller']} may make this call of {decided['tool']} once.")
 
 
-def deny(id: Id, /, *, reason: Reason = None, json: Json = False, where: Where = HERE) -> None:
+def deny(id: Id, /, *, reason: Reason = None, json: JsonFlag = False, where: Where = HERE) -> None:
     decided = operate(where, "deny", id=id, reason=reason)
     show_json(decided) if json else say(f"Denied: {decided['caller']}'s call of {decided['tool']}.")

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
-from toolbus.cli.reaching import HERE, Json, Operate, Where, reach
+from toolbus.cli.reaching import HERE, JsonFlag, Operate, Where, reach
 from toolbus.cli.showing import inert, note, say, show_json, table
 from toolbus.protocol.errors import UsageError
 from toolbus.protocol.units import seconds
@@ -41,7 +41,7 @@ def audit(
     ] = None,
     follow: Annotated[bool, Parameter(name=["-f", "--follow"], help="Go on showing calls as they end.")] = False,
     format: Annotated[Literal["table", "json", "jsonl", "csv"], Parameter(help="How to print them.")] = "table",
-    json: Json = False,
+    json: JsonFlag = False,
     where: Where = HERE,
 ) -> None:
     if json or format == "json":

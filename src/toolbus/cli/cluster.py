@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from cyclopts import App, Parameter, validators
 
 from toolbus.app.state import State
-from toolbus.cli.reaching import HERE, Json, Where, operate
+from toolbus.cli.reaching import HERE, JsonFlag, Where, operate
 from toolbus.cli.showing import note, say, show_json, table
 from toolbus.protocol.errors import UsageError
 from toolbus.server.running import on_stop_signal, run
@@ -43,7 +43,7 @@ def _show(rows: list[Any], columns: str, json: bool, nothing: str) -> None:
 
 
 @cluster.command
-def nodes(*, json: Json = False, where: Where = HERE) -> None:
+def nodes(*, json: JsonFlag = False, where: Where = HERE) -> None:
     """List the nodes and workers that are alive."""
     found = operate(where, "nodes")
     for each in [] if json else found:
@@ -52,19 +52,19 @@ def nodes(*, json: Json = False, where: Where = HERE) -> None:
 
 
 @cluster.command
-def registered(*, json: Json = False, where: Where = HERE) -> None:
+def registered(*, json: JsonFlag = False, where: Where = HERE) -> None:
     """List the servers that have registered themselves."""
     _show(operate(where, "registered"), "name url holder state tools problem", json, "No server is registered.")
 
 
 @cluster.command
-def peers(*, json: Json = False, where: Where = HERE) -> None:
+def peers(*, json: JsonFlag = False, where: Where = HERE) -> None:
     """List the buses whose tools this one imports."""
     _show(operate(where, "peers"), "name url state tools duplicates problem", json, "No server has `peer: true`.")
 
 
 @cluster.command
-def move(*, json: Json = False, where: Where = HERE) -> None:
+def move(*, json: JsonFlag = False, where: Where = HERE) -> None:
     """Copy this file's SQLite store and its secrets to the empty database in `cluster.database`."""
     from toolbus.app.cluster.sharing import move_store
 

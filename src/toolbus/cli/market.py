@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from cyclopts import App, Parameter
 
-from toolbus.cli.reaching import HERE, Json, Where, operate
+from toolbus.cli.reaching import HERE, JsonFlag, Where, operate
 from toolbus.cli.showing import confirm, inert, note, say, show_json, summary, table
 from toolbus.protocol.errors import UsageError
 from toolbus.server.running import run
@@ -58,7 +58,7 @@ def search(
     *words: Annotated[str, Parameter(help="What you want done.")],
     n: Annotated[int, Parameter(name="-n", help="How many to show.")] = 10,
     registry: Registry = None,
-    json: Json = False,
+    json: JsonFlag = False,
     where: Where = HERE,
 ) -> None:
     """Find servers by what their tools do."""
@@ -122,7 +122,7 @@ def publish(
     via: Via = None,
     inputs: Inputs = (),
     registry: Registry = None,
-    json: Json = False,
+    json: JsonFlag = False,
     where: Where = HERE,
 ) -> None:
     """Start a server in each way that its server.json lists, and publish it with its tools."""
@@ -154,7 +154,7 @@ def usage(
     month: Annotated[str | None, Parameter(help="Such as 2027-01, in UTC. Default: this one.")] = None,
     subscriber: Annotated[str | None, Parameter(help="Only this caller's calls.")] = None,
     publisher: Annotated[str | None, Parameter(help="Only the calls of this publisher's servers.")] = None,
-    json: Json = False,
+    json: JsonFlag = False,
     where: Where = HERE,
 ) -> None:
     """Show what each subscriber owes, and each publisher is owed."""

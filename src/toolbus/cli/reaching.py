@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Operate = Callable[..., Awaitable[Any]]  # `await operate("tools", tag="code")`
-Json = Annotated[bool, Parameter(name="--json", help="Print JSON.")]
+JsonFlag = Annotated[bool, Parameter(name="--json", help="Print JSON.")]
 
 
 @Parameter(name="*")

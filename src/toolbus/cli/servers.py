@@ -5,7 +5,7 @@ from typing import Annotated, Any, TextIO
 
 from cyclopts import Parameter
 
-from toolbus.cli.reaching import HERE, Json, Where, operate
+from toolbus.cli.reaching import HERE, JsonFlag, Where, operate
 from toolbus.cli.showing import note, say, show_json, table
 
 Server = Annotated[str, Parameter(help="Its name in the configuration.")]
@@ -28,11 +28,11 @@ def show_status(status: Any, file: TextIO | None = None) -> None:
         say(f"\n{line}", file)
 
 
-def status(*, json: Json = False, where: Where = HERE) -> None:
+def status(*, json: JsonFlag = False, where: Where = HERE) -> None:
     (show_json if json else show_status)(operate(where, "status"))
 
 
-def doctor(*, json: Json = False, where: Where = HERE) -> None:
+def doctor(*, json: JsonFlag = False, where: Where = HERE) -> None:
     findings = operate(where, "doctor")
     if json:
         show_json(findings)
@@ -49,7 +49,7 @@ def logs(
     /,
     *,
     lines: Annotated[int, Parameter(name=["-n", "--lines"], help="How many to show.")] = 100,
-    json: Json = False,
+    json: JsonFlag = False,
     where: Where = HERE,
 ) -> None:
     found = operate(where, "logs", server=server, lines=lines)

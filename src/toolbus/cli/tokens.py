@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from toolbus.cli.reaching import HERE, Json, Where, operate
+from toolbus.cli.reaching import HERE, JsonFlag, Where, operate
 from toolbus.cli.showing import note, say, show_json, table
 
 Name = Annotated[str, Parameter(help="Who holds it. The audit shows this name.")]
@@ -20,7 +20,7 @@ def create(
     *,
     role: Roles,
     expires: Annotated[str | None, Parameter(help="How long it lasts, such as 12h or 30d. Default: for ever.")] = None,
-    json: Json = False,
+    json: JsonFlag = False,
     where: Where = HERE,
 ) -> None:
     """Make a token, and print it. It is not shown again."""
@@ -29,7 +29,7 @@ def create(
 
 
 @token.command(name="list")
-def list_tokens(*, json: Json = False, where: Where = HERE) -> None:
+def list_tokens(*, json: JsonFlag = False, where: Where = HERE) -> None:
     """List the tokens, less their secrets."""
     found = operate(where, "tokens")
     if json:
@@ -48,7 +48,7 @@ def revoke(name: Name, /, *, where: Where = HERE) -> None:
 
 
 @token.command
-def preview(*, role: Roles, json: Json = False, where: Where = HERE) -> None:
+def preview(*, role: Roles, json: JsonFlag = False, where: Where = HERE) -> None:
     """List what a token with these roles would see."""
     found = operate(where, "visible", roles=role)
     if json:

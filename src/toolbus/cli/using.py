@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from toolbus.cli.reaching import HERE, Json, Where, operate, reach
+from toolbus.cli.reaching import HERE, JsonFlag, Where, operate, reach
 from toolbus.cli.showing import fail, note, say, show_json, show_output, summary, table
 from toolbus.protocol.results import Result
 from toolbus.protocol.wire import encode
@@ -57,19 +57,19 @@ def _heading(item: Any) -> str:
 
 
 def tools(
-    *, server: Server = None, tag: Tag = None, refresh: Refresh = False, json: Json = False, where: Where = HERE
+    *, server: Server = None, tag: Tag = None, refresh: Refresh = False, json: JsonFlag = False, where: Where = HERE
 ) -> None:
     _list("tools", where, json, server=server, tag=tag, refresh=refresh)
 
 
 def resources(
-    *, server: Server = None, tag: Tag = None, refresh: Refresh = False, json: Json = False, where: Where = HERE
+    *, server: Server = None, tag: Tag = None, refresh: Refresh = False, json: JsonFlag = False, where: Where = HERE
 ) -> None:
     _list("resources", where, json, server=server, tag=tag, refresh=refresh)
 
 
 def prompts(
-    *, server: Server = None, tag: Tag = None, refresh: Refresh = False, json: Json = False, where: Where = HERE
+    *, server: Server = None, tag: Tag = None, refresh: Refresh = False, json: JsonFlag = False, where: Where = HERE
 ) -> None:
     _list("prompts", where, json, server=server, tag=tag, refresh=refresh)
 
@@ -79,7 +79,7 @@ def search(
         str, Parameter(help="What you need, or - to read one request a line.", allow_leading_hyphen=True)
     ],
     n: Annotated[int, Parameter(name=["-n", "--limit"], help="How many to show.")] = 10,
-    json: Json = False,
+    json: JsonFlag = False,
     where: Where = HERE,
 ) -> None:
     if not query:
@@ -104,7 +104,7 @@ def call(
     /,
     *words: Words,
     key: Annotated[str | None, Parameter(help="An idempotency key: repeating it gives the first result.")] = None,
-    json: Json = False,
+    json: JsonFlag = False,
     where: Where = HERE,
 ) -> None:
     meta = {"toolbus/idempotencyKey": key} if key else None
@@ -112,7 +112,7 @@ def call(
 
 
 def read(
-    uri: Annotated[str, Parameter(help="Its URI, or server:name.")], /, *, json: Json = False, where: Where = HERE
+    uri: Annotated[str, Parameter(help="Its URI, or server:name.")], /, *, json: JsonFlag = False, where: Where = HERE
 ) -> None:
     result = Result(operate(where, "read", uri=uri))
     if json or sys.stdout.isatty() or len(result.content) != 1 or "blob" not in result.content[0]:
@@ -121,7 +121,7 @@ def read(
 
 
 def prompt(
-    id: Annotated[str, Parameter(help="server:prompt.")], /, *words: Words, json: Json = False, where: Where = HERE
+    id: Annotated[str, Parameter(help="server:prompt.")], /, *words: Words, json: JsonFlag = False, where: Where = HERE
 ) -> None:
     _show(Result(operate(where, "prompt", id=id, words=words)), json)
 

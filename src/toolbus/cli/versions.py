@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from toolbus.cli.reaching import HERE, Json, Where, operate
+from toolbus.cli.reaching import HERE, JsonFlag, Where, operate
 from toolbus.cli.showing import exactly, note, say, show_json
 
 
@@ -27,7 +27,7 @@ def lock(
     /,
     *,
     check: Annotated[bool, Parameter(help="Write nothing, and fail on any change that is not compatible.")] = False,
-    json: Json = False,
+    json: JsonFlag = False,
     where: Where = HERE,
 ) -> None:
     result = operate(where, "lock", check=check, server=server)
@@ -54,7 +54,7 @@ def versions(
     *,
     accept: Annotated[bool, Parameter(help="Accept the changes that are waiting.")] = False,
     n: Annotated[int, Parameter(name="-n", help="How many past changes to show.")] = 100,
-    json: Json = False,
+    json: JsonFlag = False,
     where: Where = HERE,
 ) -> None:
     result = operate(where, "accept_versions", tool=tool) if accept else operate(where, "versions", tool=tool, n=n)

@@ -1,15 +1,14 @@
 """The two HTTP transports: Streamable HTTP, and the HTTP+SSE that it replaced."""
 
 import asyncio
-from collections.abc import Coroutine
 from contextlib import suppress
-from typing import Any
 from urllib.parse import urljoin
 
 from toolbus.connections.link import Call, Link
 from toolbus.connections.web import Response, Web
 from toolbus.protocol.errors import McpError, OutcomeUnknown, TransportError, Unavailable
 from toolbus.protocol.framing import Events
+from toolbus.protocol.tasks import Tasks
 from toolbus.protocol.wire import Json, decode, encode
 
 _POST = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
@@ -33,17 +32,12 @@ class _WebLink(Link):
     def __init__(self, url: str, web: Web) -> None:
         super().__init__()
         self._url, self._web = url, web
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
 
     def send(self, message: Json, call: Call | None = None, headers: dict[str, str] | None = None) -> None:
-        task = self._spawn(self._carry(encode(message), call, headers or {}))
+        task = self._tasks.start(self._carry(encode(message), call, headers or {}))
         if call:
             call.carrier = task
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
-        return task
 
     async def _carry(self, body: bytes, call: Call | None, headers: dict[str, str]) -> None:
         try:
@@ -155,7 +149,7 @@ class HttpLink(_WebLink):
     async def initialized(self, message: Json) -> None:
         await super().initialized(message)
         self._listening = asyncio.Event()
-        self._spawn(self._listen())
+        self._tasks.start(self._listen())
         with suppress(TimeoutError):  # Some servers hold the headers back until they have an event.
             await asyncio.wait_for(self._listening.wait(), 0.5)
 
@@ -189,7 +183,7 @@ class SseLink(_WebLink):
 
     async def open(self) -> None:
         self._endpoint: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._spawn(self._listen())
+        self._tasks.start(self._listen())
         await asyncio.wait([self._endpoint, self.ended], return_when=asyncio.FIRST_COMPLETED)
         if not self._endpoint.done():
             raise Unavailable(self.ended.result())

@@ -33,6 +33,7 @@ from toolbus.protocol.revisions import (
 from toolbus.protocol.wire import Json
 
 log = logging.getLogger("toolbus.connections")
+FOR = "toolbus/for"  # In the `clientInfo` that a peer gets: our own caller's `name` and `via`.
 MAX_ROUNDS = 100
 _TASKS = "io.modelcontextprotocol/tasks"
 
@@ -67,7 +68,7 @@ class Modern(Era):
         meta = self._meta(method, params, ctx)
         meta[VERSION], meta[CLIENT_INFO], meta[CAPABILITIES] = MODERN, CLIENT, self._capabilities(ctx)
         if self._settings.peer:  # In the envelope, which no caller of ours can write to.
-            meta[CLIENT_INFO] = CLIENT | {"toolbus/for": {"name": ctx.caller.name, "via": ctx.caller.via}}
+            meta[CLIENT_INFO] = CLIENT | {FOR: {"name": ctx.caller.name, "via": ctx.caller.via}}
         if ctx.log_level:
             meta[LOG_LEVEL] = ctx.log_level
         headers = self._headers(method, params, ctx) if self._over_http else None

@@ -18,6 +18,7 @@ from toolbus.connections.web import Response
 from toolbus.protocol.endpoint import Context, Handler, Request
 from toolbus.protocol.errors import OutcomeUnknown, UsageError, did_you_mean
 from toolbus.protocol.revisions import DISCOVER, MODERN
+from toolbus.protocol.tasks import Tasks
 from toolbus.protocol.wire import MAX_MESSAGE, Json
 from toolbus.server.asgi import App
 
@@ -95,7 +96,7 @@ class _InProcess:
 
     def __init__(self, app: App) -> None:
         self._app = app
-        self._serving: set[asyncio.Future[None]] = set()
+        self._serving = Tasks()
 
     @asynccontextmanager
     async def request(
@@ -119,8 +120,7 @@ class _InProcess:
 
         sent = [(name.encode(), value.encode()) for name, value in (headers | {"host": "127.0.0.1:80"}).items()]
         scope = {"type": "http", "method": verb, "scheme": "http", "path": url, "query_string": b"", "headers": sent}
-        self._serving.add(serving := asyncio.ensure_future(self._app(scope, receive, events.put)))
-        serving.add_done_callback(self._serving.discard)
+        serving = self._serving.hold(asyncio.ensure_future(self._app(scope, receive, events.put)))
         serving.add_done_callback(lambda _: events.put_nowait({}))
         try:
             if not (start := await events.get()):

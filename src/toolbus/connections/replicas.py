@@ -16,6 +16,7 @@ from toolbus.connections.web import origin
 from toolbus.protocol.endpoint import Context, Request
 from toolbus.protocol.errors import McpError, TransportError, Unavailable
 from toolbus.protocol.revisions import CALL, DISCOVER, LISTEN, TOOL
+from toolbus.protocol.tasks import Tasks, unwatched
 from toolbus.protocol.wire import Json
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
@@ -120,7 +121,7 @@ class Replicas:
         self._replicas: dict[str, _Replica] = {}
         self._homes: dict[object, _Replica] = {}  # Of stateful conversations, the least recent first.
         self._turns = count(1)
-        self._chores: set[asyncio.Task[None]] = set()
+        self._chores = Tasks()
         self._leaving: set[Upstream] = set()
         self.settings = settings
         self.log = self._upstreams[0].log
@@ -150,10 +151,7 @@ class Replicas:
         return _Replica(Upstream(self.name, settings, around, self.offer))
 
     def _spawn(self, chore: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._chores.add(task := asyncio.create_task(chore))
-        task.add_done_callback(self._chores.discard)
-        task.add_done_callback(lambda task: task.cancelled() or task.exception())
-        return task
+        return self._chores.hold(unwatched(chore))
 
     async def _retire(self, upstream: Upstream) -> None:
         offers = [each.offer for each in self._upstreams if each.offer]

@@ -34,6 +34,7 @@ from toolbus.protocol.errors import (
     Unavailable,
 )
 from toolbus.protocol.revisions import CALL, LISTEN
+from toolbus.protocol.tasks import Tasks
 from toolbus.protocol.wire import Json
 
 _LONGEST_PAUSE, _LONGEST_WHEN_WANTED = 300.0, 10.0
@@ -71,7 +72,7 @@ class Upstream:
         self._scoped = settings.scope != "shared" or self._per_caller
         self._restart: asyncio.TimerHandle | None = None
         self._closed = False
-        self._ending: set[asyncio.Task[None]] = set()
+        self._ending = Tasks()
 
     @property
     def in_process(self) -> bool:
@@ -151,8 +152,7 @@ class Upstream:
 
     def _drop(self, key: object) -> None:
         if (copy := self.copies.pop(key, None)) and (life := copy.stop()):
-            self._ending.add(life)
-            life.add_done_callback(self._ending.discard)
+            self._ending.hold(life)
 
     @asynccontextmanager
     async def _in_process(self) -> AsyncIterator[Connection]:

@@ -15,6 +15,7 @@ from toolbus.device.bridge import CONTROL, READING, Device, DeviceError, Platfor
 from toolbus.device.lifecycle import EVENTS
 from toolbus.protocol import messages
 from toolbus.protocol.errors import INTERNAL, INVALID_PARAMS, McpError, ToolError, UsageError, no_such_method
+from toolbus.protocol.tasks import Tasks
 from toolbus.protocol.wire import Json
 from toolbus.server.pipes import Pipe
 from toolbus.telemetry.errors import reported
@@ -36,7 +37,7 @@ class ChannelBridge(PlatformBridge):
             )
         self._port, self._ids, self._trusted = port, itertools.count(1), False
         self._waiting: dict[int, asyncio.Future[Json]] = {}
-        self._answering: set[asyncio.Task[None]] = set()
+        self._answering = Tasks()
         self._device, self._ready = Device("device"), asyncio.Event()
 
     @asynccontextmanager
@@ -123,8 +124,7 @@ class ChannelBridge(PlatformBridge):
             self._pipe.writer.close()
 
     def _start(self, message: Json) -> None:
-        self._answering.add(task := asyncio.create_task(self._answer(message)))
-        task.add_done_callback(self._answering.discard)
+        self._answering.start(self._answer(message))
 
     async def _answer(self, message: Json) -> None:
         id = message.get("id")

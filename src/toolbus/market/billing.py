@@ -87,8 +87,8 @@ class Accounts:
         self._ending: _Queue = []
         self._writer: asyncio.Task[None] | None = None
 
-    def before(self, stage: Middleware, subscriptions: Mapping[str, Subscription]) -> Middleware:
-        """The stage, with priced calls billed around it."""
+    def stage(self, subscriptions: Mapping[str, Subscription]) -> Middleware:
+        """The road's `bill` stage."""
         prices = {
             server: {tool: millionths(price) for tool, price in terms.prices.items()}
             for server, terms in subscriptions.items()
@@ -98,11 +98,11 @@ class Accounts:
             entry, caller = request.target, ctx.caller
             its = prices.get(entry.server)
             if not (its and request.method == CALL and (price := its.get(entry.key, its.get("*")))):
-                return stage(request, ctx, onward)
+                return onward(request, ctx)
             terms = subscriptions[entry.server]
             charge = _Charge(this_month(), caller.name, terms.publisher, terms.listing, terms.version, entry.id, price)
             call = _Call(charge, (charge.month, _payer(caller)), self._budget(caller))
-            return self._billed(call, partial(stage, request, ctx, onward))
+            return self._billed(call, partial(onward, request, ctx))
 
         return billing
 

@@ -10,12 +10,12 @@ from typing import Any
 
 from toolbus.catalog.entry import Entry
 from toolbus.connections.connection import CLIENT
+from toolbus.connections.modern import FOR
 from toolbus.protocol.endpoint import Caller, Context, Endpoint, Request
 from toolbus.protocol.errors import DENIED, INVALID_PARAMS, McpError
 from toolbus.protocol.revisions import KINDS, Kind
 from toolbus.protocol.wire import Json
 
-FOR = "toolbus/for"  # In a bus's `clientInfo`: its own caller's `name` and `via`.
 ROUTE = "toolbus/route"  # In an item's `_meta`: its `id` at its origin, and the `buses` from the nearest to that.
 MOST_HOPS, LONGEST_NAME = 16, 1000
 Routes = dict[tuple[str, str], Json]  # Those of one server, by each item's list and key.

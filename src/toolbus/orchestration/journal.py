@@ -13,6 +13,7 @@ from typing import Any, Literal
 import sqlalchemy as sa
 
 from toolbus.protocol.results import Result
+from toolbus.protocol.tasks import unwatched
 from toolbus.protocol.wire import Json, decode, encode
 from toolbus.store.database import Store
 from toolbus.store.run_tables import run_records, runs
@@ -106,9 +107,7 @@ class Journal:
         asyncio.get_running_loop().call_later(delay, begin)
 
     def _start(self, changes: Json) -> asyncio.Task[None]:
-        saving = asyncio.create_task(self._save(changes))
-        saving.add_done_callback(lambda task: task.cancelled() or task.exception())  # Nobody may be left to hear it.
-        return saving
+        return unwatched(self._save(changes))
 
     async def _save(self, changes: Json) -> None:
         async with self._saving:

@@ -16,12 +16,11 @@ from toolbus.orchestration.journal import Journal, Question, Record
 from toolbus.orchestration.settings import Budget, OnError, Orchestration
 from toolbus.protocol.endpoint import Channel, Context, Request
 from toolbus.protocol.errors import McpError
-from toolbus.protocol.results import error_result
+from toolbus.protocol.results import OUTCOME, error_result
 from toolbus.protocol.revisions import CALL, PROGRESS, TOOL
 from toolbus.protocol.wire import Json, canonical
 from toolbus.telemetry import activity
 
-OUTCOME = "toolbus/outcome"
 RUN = "toolbus/run"  # Names the run that a call to an agent starts, so that a repeat joins it.
 SKIPPED = "toolbus/skipped"  # In an agent's result, what its run skipped.
 IN_DOUBT = "The run stopped while this was in flight. It may or may not have happened."

@@ -18,6 +18,7 @@ from toolbus.protocol.endpoint import Context, Handler, Request
 from toolbus.protocol.errors import ToolError, UsageError
 from toolbus.protocol.revisions import CALL
 from toolbus.protocol.schema import Schema
+from toolbus.protocol.tasks import Tasks
 from toolbus.protocol.wire import Json
 from toolbus.telemetry.logs import fields
 
@@ -56,7 +57,7 @@ class Holding:
             for role, (rules, at) in [(None, (settings.approve, "approve")), *whose.items()]
             for patterns, unless in _compiled(rules, aliases, at)
         ]
-        self._announcing: set[asyncio.Task[None]] = set()
+        self._announcing = Tasks()
 
     def __call__(self, request: Request, ctx: Context, onward: Handler) -> Awaitable[Json]:
         if request.method == CALL:
@@ -73,8 +74,7 @@ class Holding:
         if is_new:
             log.info("a call waits for approval", extra=fields(approval=row.id, caller=row.caller, tool=tool))
             if self._settings.webhook:
-                self._announcing.add(task := asyncio.create_task(_announce(self._settings.webhook, row)))
-                task.add_done_callback(self._announcing.discard)
+                self._announcing.start(_announce(self._settings.webhook, row))
         if row.state == "pending":
             await self._wait(row, ctx)
             await self._recheck(request, ctx)

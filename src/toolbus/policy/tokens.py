@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from toolbus.policy.times import moment
 from toolbus.protocol.endpoint import Caller
 from toolbus.protocol.errors import DENIED, McpError, Unavailable, UsageError, did_you_mean
+from toolbus.protocol.tasks import unwatched
 from toolbus.protocol.wire import Json
 from toolbus.store.database import Store
 from toolbus.store.policy_tables import marks, tokens
@@ -66,8 +67,7 @@ class Tokens:
 
     def _start_reading(self) -> asyncio.Task[None]:
         if self._reading is None or self._reading.done():
-            self._reading = asyncio.create_task(self._read())
-            self._reading.add_done_callback(lambda task: task.cancelled() or task.exception())
+            self._reading = unwatched(self._read())
         return self._reading
 
     async def _read(self) -> None:

@@ -8,6 +8,7 @@ from toolbus.protocol.endpoint import Channel, Context, Endpoint, Request
 from toolbus.protocol.errors import INVALID_PARAMS, McpError
 from toolbus.protocol.messages import object_param
 from toolbus.protocol.revisions import ACKNOWLEDGED, KINDS, LISTEN, UPDATED, Kind
+from toolbus.protocol.tasks import unwatched
 from toolbus.protocol.wire import Json
 
 URIS = "resourceSubscriptions"
@@ -66,8 +67,7 @@ class Subscription(Channel):
         self._deliver = deliver
         self._granted: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
         own = Context(ctx.caller, self, ctx.capabilities, ctx.client, trace=ctx.trace, session=ctx.session)
-        self.task = asyncio.create_task(self._listen(endpoint, filter, own))
-        self.task.add_done_callback(lambda task: task.cancelled() or task.exception())
+        self.task = unwatched(self._listen(endpoint, filter, own))
 
     @staticmethod
     async def _listen(endpoint: Endpoint, filter: Json, ctx: Context) -> Json:

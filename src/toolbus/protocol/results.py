@@ -4,6 +4,8 @@ from typing import Any
 
 from toolbus.protocol.wire import Json
 
+OUTCOME = "toolbus/outcome"  # In the `_meta` of an error result that the bus made: the audit's word for it.
+
 
 def text_result(text: str) -> Json:
     return {"content": [{"type": "text", "text": text}]}

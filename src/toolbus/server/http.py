@@ -13,6 +13,7 @@ from toolbus.protocol.framing import event
 from toolbus.protocol.headers import MODERN_ERRORS, Headers, check_headers
 from toolbus.protocol.revisions import LEGACY, MODERN, VERSION
 from toolbus.protocol.sweep import Sweep
+from toolbus.protocol.tasks import Tasks
 from toolbus.protocol.wire import MAX_MESSAGE, Json
 from toolbus.server.asgi import App, HeaderList, HttpError, Receive, Scope, Transmit, read_body, respond
 from toolbus.server.conversation import Conversation
@@ -38,7 +39,7 @@ class HttpApp:
         self._slow: Sweep[Exchange] = Sweep(lambda exchange: exchange.watch(settings.heartbeat))
         self.on_draining: list[Callable[[], object]] = []  # To end streams that a wrapper holds.
         self._streams: set[Exchange] = set()
-        self._sse_calls: set[asyncio.Task[None]] = set()
+        self._sse_calls = Tasks()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Transmit) -> None:
         if scope["type"] != "http":
@@ -185,8 +186,7 @@ class HttpApp:
                 push(reply)
 
         # Not in this request's task: a proxy or a framework may hold the connection until that ends.
-        self._sse_calls.add(task := asyncio.create_task(answer()))
-        task.add_done_callback(self._sse_calls.discard)
+        self._sse_calls.start(answer())
         await exchange.finish(None)
 
     async def end_streams(self) -> None:

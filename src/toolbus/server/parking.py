@@ -12,6 +12,7 @@ from toolbus.protocol.endpoint import Channel, Context, Handler, Request
 from toolbus.protocol.errors import INVALID_PARAMS, LIMITED, McpError, OutcomeUnknown
 from toolbus.protocol.messages import string_param
 from toolbus.protocol.revisions import LOG, PROGRESS, TARGET_FIELD
+from toolbus.protocol.tasks import unwatched
 from toolbus.protocol.wire import Json
 
 MAX_PARKED, MAX_PARKED_EACH = 10_000, 1000
@@ -27,8 +28,7 @@ class _Call(Channel):
         self.given: Json = {}
         self.missing: dict[str, Json] = {}
         self.paused, self.resumed, self._one_at_a_time = asyncio.Event(), asyncio.Event(), asyncio.Lock()
-        self.task = asyncio.ensure_future(self._run(handle, request, replace(ctx, channel=self)))
-        self.task.add_done_callback(lambda task: task.cancelled() or task.exception())
+        self.task = unwatched(self._run(handle, request, replace(ctx, channel=self)))
 
     async def _run(self, handle: Handler, request: Request, ctx: Context) -> Json:
         try:

@@ -12,6 +12,7 @@ from typing import Any
 from toolbus.protocol import messages
 from toolbus.protocol.endpoint import OWNER, Caller
 from toolbus.protocol.errors import McpError
+from toolbus.protocol.tasks import Tasks
 from toolbus.server.conversation import Conversation
 from toolbus.server.front import Front
 from toolbus.server.pipes import MAX_BACKLOG, Pipe
@@ -34,7 +35,7 @@ class StdioServer:
     def __init__(self, front: Front, claimed: tuple[int, int], caller: Caller = OWNER) -> None:
         self._front, self._claimed = front, claimed
         self._pipe = Pipe(self._on_line)
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         self._copier: threading.Thread | None = None
         self.conversation = Conversation(front, caller, self._send)
         self.conversation.backlog = lambda: self._pipe.backlog
@@ -54,9 +55,7 @@ class StdioServer:
             await self._disconnect(drain)
 
     def _on_line(self, line: bytes | None) -> None:
-        task = asyncio.create_task(self._answer(line))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks.start(self._answer(line))
 
     async def _answer(self, line: bytes | None) -> None:
         try:

@@ -42,8 +42,8 @@ class Market(Part):
     async def apply(self, config: Config) -> None:
         stages, subscriptions = self.node.stages, config.settings.subscriptions
         # Past approval and fallback, a call is about to be sent, and it is known to which tool.
-        if stages.intend and any(terms.prices for terms in subscriptions.values()):
-            stages.intend = self.accounts.before(stages.intend, subscriptions)
+        priced = any(terms.prices for terms in subscriptions.values())
+        stages.bill = self.accounts.stage(subscriptions) if priced else None
 
     async def examine(self) -> list[Json]:
         """A misspelled name would silently leave calls unbilled."""

@@ -1,0 +1,26 @@
+"""Tasks that nobody awaits."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def unwatched(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Start work whose failure may find nobody left to hear it, and is then no news."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    return task
+
+
+class Tasks(set[asyncio.Task[Any]]):
+    """Holds each task until it ends. The event loop alone would not keep it alive."""
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        return self.hold(asyncio.create_task(work))
+
+    def hold(self, task: asyncio.Task[T]) -> asyncio.Task[T]:
+        self.add(task)
+        task.add_done_callback(self.discard)
+        return task
