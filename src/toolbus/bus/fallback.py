@@ -48,9 +48,11 @@ class Fallbacks:
         try:
             return await onward(request, ctx)
         except McpError as error:
-            if not _may_fall_back(error, request.target):
-                raise
-            failure = error
+            if _may_fall_back(error, request.target) and (result := await self._from_another(request, ctx)):
+                return result
+            raise
+
+    async def _from_another(self, request: Request, ctx: Context) -> Json | None:
         others = self._for[request.target.id]
         for id in self._order(list(others)):
             arguments = others[id].arguments(request.params.get("arguments") or {})
@@ -69,4 +71,4 @@ class Fallbacks:
                     raise
             else:
                 return result | {"_meta": (result.get("_meta") or {}) | {ANSWERED_BY: stand_in.target.id}}
-        raise failure
+        return None

@@ -13,7 +13,7 @@ from toolbus.catalog.index import Catalog
 from toolbus.catalog.names import uri_prefix
 from toolbus.connections.pool import Pool
 from toolbus.protocol.endpoint import Channel, Context, Handler, Request
-from toolbus.protocol.errors import METHOD_NOT_FOUND, McpError, Unavailable
+from toolbus.protocol.errors import METHOD_NOT_FOUND, McpError, OutcomeUnknown, Unavailable
 from toolbus.protocol.listeners import URIS, covers
 from toolbus.protocol.revisions import ACKNOWLEDGED, COMPLETE, LISTEN, READ, UPDATED
 from toolbus.protocol.wire import Json
@@ -23,7 +23,7 @@ TRIES, FIRST_PAUSE = 3, 0.1
 
 
 async def retry(request: Request, ctx: Context, onward: Handler) -> Json:
-    began, tries, may_have_run = monotonic(), 1, None
+    began, tries, doubt = monotonic(), 1, None
     while True:
         try:
             return await onward(request, ctx)
@@ -33,12 +33,14 @@ async def retry(request: Request, ctx: Context, onward: Handler) -> Json:
                 log.warning("%s broke the protocol: %s", entry.id, error.message)
             if error.failure != "transport":
                 raise
-            may_have_run = may_have_run or (None if isinstance(error, Unavailable) else error)
+            doubt = doubt or (None if isinstance(error, Unavailable) else error.message)  # It may have run.
             pause = FIRST_PAUSE * 2 ** (tries - 1) * random.uniform(0.5, 1.5)
             deadline = min(began + entry.settings.call_timeout, ctx.deadline or float("inf"))
             hopeless = isinstance(error.data, dict) and "retryAfter" in error.data
-            if tries == TRIES or hopeless or (may_have_run and not entry.idempotent) or monotonic() + pause >= deadline:
-                raise (may_have_run or error) from None  # A later refusal does not undo an earlier try.
+            if tries == TRIES or hopeless or (doubt and not entry.idempotent) or monotonic() + pause >= deadline:
+                if doubt and isinstance(error, Unavailable):  # A later refusal does not undo an earlier try.
+                    raise OutcomeUnknown(doubt) from None
+                raise
         await asyncio.sleep(pause)
         tries += 1
 

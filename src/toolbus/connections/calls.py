@@ -54,6 +54,7 @@ class Calls:
         finally:
             del self.waiting[id]
             self._clock.due.pop(call, None)
+            del call  # An error's traceback holds this frame, and the call holds the error.
 
     def wind(self, call: Call, now: float) -> None:
         """Give a call its timeout again, up to the ceiling and its caller's deadline."""

@@ -1,6 +1,7 @@
 """One running copy of a server, through its lives: started on demand, watched, and started again after a crash."""
 
 import asyncio
+import contextvars
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
@@ -72,7 +73,8 @@ class Copy:
         if self._starting is None:
             self._starting, self._stopping = asyncio.get_running_loop().create_future(), asyncio.Event()
             self._starting.add_done_callback(lambda started: started.exception())
-            self._life = asyncio.create_task(self._live(self._life, self._starting, self._stopping))
+            life = self._live(self._life, self._starting, self._stopping)
+            self._life = asyncio.create_task(life, context=contextvars.Context())  # Not part of any one call's trace.
         return self._starting
 
     def stop(self) -> asyncio.Task[None] | None:

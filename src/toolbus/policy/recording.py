@@ -49,7 +49,11 @@ class Recorder:
 
     async def record(self, request: Request, ctx: Context, onward: Handler) -> Json:
         if self.problem:
-            self._recover()
+            try:
+                self._recover()
+            except McpError as error:
+                self.on_end(request, ctx, error.outcome, 0)
+                raise
         at, began, caller, trace = time_ns() // 1000, perf_counter_ns(), ctx.caller, ctx.trace
         if type(trace) is not str or not TRACEPARENT.fullmatch(trace):
             # An id that starts with the time goes at the end of the store's index, which is far cheaper.
@@ -83,8 +87,10 @@ class Recorder:
                 except OSError as error:
                     refusal = self._failed(error, sent=row[_SENT_TO] is not None)
                     if outcome != "cancelled":
+                        outcome = refusal.outcome
                         raise refusal from None
-                self.on_end(request, ctx, outcome, row[_MICROS])
+                finally:
+                    self.on_end(request, ctx, outcome, row[_MICROS])
 
     def intend(self, request: Request, ctx: Context, onward: Handler) -> Awaitable[Json]:
         row, entry = _row.get(), request.target

@@ -44,4 +44,4 @@ def settle_memory() -> None:
     gc.freeze()
     # Once glibc has freed a block this large, it stops handing memory back and asking again for each large message.
     bytes(2**23)
-    gc.set_threshold(20_000, 20, 20)
+    gc.set_threshold(20_000, 1, 1)  # When failures do make some, the older generations must not hoard it.
