@@ -29,6 +29,10 @@ ODD = {
     "description": MARKUP,
     "inputSchema": {"type": "object", "properties": {MARKUP: {"type": "string", "description": MARKUP}}},
 }
+PAY = {
+    "name": "pay\u202eevil",
+    "inputSchema": {"type": "object", "properties": {"amount": {"type": "number"}, "rest": {"type": "array"}}},
+}
 
 
 class Node:
@@ -65,11 +69,11 @@ def node(tmp_path_factory, nowhere):
         "servers": {
             "shop": {"command": sys.executable, "args": [str(Path(__file__).with_name("shop.py"))]},
             "time": {"command": str(BIN / "mcp-server-time")},
-            "odd": raw([ODD], tools_call=json.dumps(said)),
+            "odd": raw([ODD, PAY], tools_call=json.dumps(said)),
             "branch": {"url": nowhere, "peer": True},
         },
         "roles": {"intern": {"allow": ["shop:*"], "read_only": True}, "lead": {"allow": ["*"], "approver": True}},
-        "approve": ["shop:order"],
+        "approve": ["shop:order", "odd:pay*"],
         "agents": ["restock.json"],
         "market": {"host": True},
         "http": {"prefix": "/tools"},

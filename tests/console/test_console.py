@@ -116,8 +116,8 @@ async def test_a_form_follows_its_schema_and_an_image_is_an_image(node, visit):
 
 async def test_markup_from_a_server_is_text(visit):
     page = await visit("catalog?server=odd")
-    await expect(page.locator(".list a")).to_have_text(f"odd:{MARKUP}{MARKUP}")
-    await page.locator(".list a").click()
+    await expect(page.locator(".list a").first).to_have_text(f"odd:{MARKUP}{MARKUP}")
+    await page.locator(".list a").first.click()
     await expect(page.locator(".detail p.words")).to_have_text(MARKUP)
     await expect(page.locator(".detail .field small")).to_have_text(MARKUP)
     await press(page, "Call")
@@ -144,6 +144,33 @@ async def test_an_approver_sees_the_exact_arguments_and_decides(node, visit, ver
     await press(page, verdict)
     assert told in (await call)["content"][0]["text"]
     await expect(page.locator("tbody tr").first).to_contain_text(f"lead-{verdict}")
+
+
+async def test_what_is_typed_is_what_an_approver_sees(visit):
+    page, approver = await visit("catalog?server=odd"), await visit("approvals")
+    await page.get_by_role("link", name="odd:pay\\u202eevil").click()
+    await page.get_by_label("amount").fill("1.0")
+    await page.get_by_label("rest").fill('[-0.0, 1e-7, 2.0, "\u2009\u3000\u2800\ue000 é"]')
+    await press(page, "Edit as JSON")
+    await press(page, "Call")
+    await expect(approver.locator(".approval h2")).to_have_text("odd:pay\\u202eevil")
+    shown = r'{ "amount": 1.0, "rest": [ -0.0, 1e-7, 2.0, "\u2009\u3000\u2800\ue000 é" ] }'
+    await expect(approver.locator(".approval pre")).to_have_text(shown)
+    await press(approver, "Deny")
+    await expect(page.locator(".outcome")).to_contain_text("denied")
+
+
+@pytest.mark.parametrize(("edited", "told"), [('{"item": "`oil`"}', "There is no `oil`."), ('{"item": 3}', "string")])
+async def test_a_run_shows_all_that_it_asks_for_and_its_trace_opens_on_the_failure(node, visit, edited, told):
+    run = await node.operate("start", agent="agents:restock", inputs={"file": str(node.config), "item": "tea " * 2000})
+    page = await visit(f"run?id={run['id']}")
+    assert await page.locator("pre").first.evaluate("asked => asked.scrollHeight <= asked.clientHeight")
+    await press(page, "Edit…")
+    await page.get_by_label("As JSON").fill(edited)
+    await press(page, "Go on with this")
+    await expect(page.get_by_role("alert")).to_contain_text(told)
+    await page.get_by_role("link", name="Open the trace").click()
+    await expect(page.locator("button.span[aria-current] .name")).to_contain_text("stepother")
 
 
 async def test_a_run_is_followed_to_its_end_and_its_trace_opened(visit, tmp_path):

@@ -3,7 +3,7 @@
 import { operate } from "../api.js";
 import { fill, h } from "../parts/dom.js";
 import { counted, when } from "../parts/format.js";
-import { badge, button, card, empty, facts, heading, json, mono, padded, table, traceLink } from "../parts/ui.js";
+import { badge, button, card, empty, facts, heading, mono, padded, table, traceLink, whole } from "../parts/ui.js";
 
 const MOST = 50;
 const PAST = {
@@ -29,7 +29,7 @@ function request(page, asked, decided) {
     Expires: when(asked.expires),
     Trace: page.may("owner") && asked.trace && traceLink(asked.trace),
   });
-  const element = card(mono(asked.tool), padded(about, json(asked.arguments), actions), h("span.quiet", mono(asked.id)));
+  const element = card(mono(asked.tool), padded(about, whole(asked.arguments), actions), h("span.quiet", mono(asked.id)));
   element.classList.add("approval");
   return { element, end: () => reason.isConnected && fill(actions, h("span.quiet", "This no longer waits.")) };
 }

@@ -66,7 +66,7 @@ async function detail(page, kind, id, redraw) {
   const [entry, versions] = await Promise.all([page.load("describe", { id, kind }), kind === "tools" && page.load("versions", { tool: id, n: 20 }).catch(() => null)]);
   const accept = async () => (await operate("accept_versions", { tool: id }), redraw());
   const waiting = versions?.waiting?.map(({ grade, locked }) =>
-    h("div.row.apart", notice(`A ${grade} change waits to be accepted${locked ? " with `toolbus lock`" : ""}.`, "warn"), page.may("owner") && !locked && button("Accept", accept)),
+    h("div.row.apart", notice([`A ${grade} change waits to be accepted`, locked && [" with ", mono("toolbus lock")], "."], "warn"), page.may("owner") && !locked && button("Accept", accept)),
   );
   const labels = [kind === "tools" && (entry.read_only ? badge("read-only", "plain") : badge("writes", "warn")), entry.tags.map(tag)];
   const schemas = [["Input schema", entry.inputSchema], ["Output schema", entry.outputSchema], ["Annotations", entry.annotations]].filter(([, each]) => each);

@@ -2,10 +2,10 @@
 
 import { fill, h } from "../parts/dom.js";
 import { count, duration, when } from "../parts/format.js";
-import { card, empty, heading, health, link, mono, prose, table, tag } from "../parts/ui.js";
+import { card, empty, heading, health, link, mono, table, tag } from "../parts/ui.js";
 
 const named = ({ name }) => link(h("strong", name), "catalog", { server: name });
-const state = (each) => [health(each.state), each.problem && h("small.cause", prose(each.problem))];
+const state = (each) => [health(each.state), each.problem && h("small.cause", each.problem)];
 const NODES = {
   Id: (node) => h("span.row", mono(node.id), node.self && tag("this one")),
   Kind: (node) => node.kind,

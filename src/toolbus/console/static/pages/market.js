@@ -59,7 +59,7 @@ export default async function (page) {
       const nothing = empty("No server found", query ? "Try other words." : "Publish one with `toolbus market publish`.");
       fill(found, table(FOUND, await page.load("market_search", { query, n: 30 }), nothing));
     } catch (error) {
-      fill(found, empty("The registry cannot be searched", error.message));
+      fill(found, empty("The registry cannot be searched", h("span", error.message)));
     }
   }
 

@@ -4,7 +4,7 @@ import { operate } from "../api.js";
 import { chart } from "../parts/chart.js";
 import { fill, h } from "../parts/dom.js";
 import { count, counted, duration, short } from "../parts/format.js";
-import { badge, block, button, card, confirm, dialog, empty, heading, health, link, notice, prose, select, table } from "../parts/ui.js";
+import { badge, block, button, card, confirm, dialog, empty, heading, health, link, notice, select, table } from "../parts/ui.js";
 
 const SPANS = [["60", "Last minute"], ["300", "Last 5 minutes"], ["900", "Last 15 minutes"], ["3600", "Last hour"]];
 const [AT_FIRST, MOST_NOTES] = [25, 20];
@@ -37,7 +37,7 @@ function stateOf({ state, breaker, problem, replicas }) {
   const serving = replicas?.filter((each) => each.state === "running" && !each.ejected).length;
   return [
     h("span.row", health(state), breaker !== "closed" && badge(`breaker ${breaker}`, "bad"), replicas && h("span.quiet", `${serving} of ${replicas.length} replicas`)),
-    problem && h("small.cause", prose(problem)),
+    problem && h("small.cause", problem),
   ];
 }
 

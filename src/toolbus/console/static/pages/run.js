@@ -7,7 +7,7 @@ import { graph } from "../parts/graph.js";
 import { pretty } from "../parts/json.js";
 import { result } from "../parts/result.js";
 import { fromJson } from "../parts/schema.js";
-import { address, badge, block, button, card, confirm, dialog, empty, facts, field, form, heading, json, link, mono, notice, padded, submit, table, tag } from "../parts/ui.js";
+import { address, badge, block, button, card, confirm, dialog, empty, facts, field, form, heading, json, link, mono, notice, padded, submit, table, tag, whole } from "../parts/ui.js";
 
 const MOST_SHOWN = 300;
 const VERDICTS = { approve: "Approve", edit: "Edit…", reject: "Reject", done: "It happened", retry: "Do it again" };
@@ -34,7 +34,7 @@ function question(page, asked, decide) {
   };
   const choices = asked.choices.map((verdict) => button(VERDICTS[verdict], verdict === "edit" ? edit : () => send(verdict), verdict === "approve" ? "primary" : ""));
   const elsewhere = asked.question === "approval" && page.may("approver") && link("Decide it in Approvals", "approvals");
-  return card(["Waiting: ", mono(asked.tool ?? asked.step)], padded(h("p", asked.why), json(asked.arguments), h("div.row", reason, choices, elsewhere)), badge("waiting"));
+  return card(["Waiting: ", mono(asked.tool ?? asked.step)], padded(h("p", asked.why), whole(asked.arguments), h("div.row", reason, choices, elsewhere)), badge("waiting"));
 }
 
 export default async function (page) {

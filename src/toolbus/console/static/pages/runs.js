@@ -19,7 +19,7 @@ const COLUMNS = {
 };
 
 function starter(agents) {
-  if (!agents.length) return empty("No agent to start", "List an agent's file under `agents:` in the configuration, or run one with `toolbus run`.");
+  if (!agents.length) return empty("No agent to start", "List an agent's file under `agents:` in the configuration, or ask for a role that allows one.");
   const about = h("div.stack");
   const choice = select({ onchange: () => choose() }, agents.map((agent, index) => [index, agent.id.replace("agents:", "")]));
   let given;

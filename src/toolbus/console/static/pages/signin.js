@@ -10,7 +10,7 @@ export default function (problem, enter) {
   const panel = h(
     "div.card.padded.stack",
     h("h1.brand", h("img", { src: "console/icon.svg", alt: "" }), "toolbus"),
-    problem && notice(problem, "warn"),
+    problem && notice(prose(problem), "warn"),
     form("form.stack", send, field("Token", token), submit("Sign in")),
     h("p.quiet", prose("No token? Where the node runs, `toolbus console` prints a link that signs you in as its owner.")),
   );

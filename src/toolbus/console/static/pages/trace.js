@@ -4,6 +4,8 @@ import { fill, h } from "../parts/dom.js";
 import { count, counted, duration, when } from "../parts/format.js";
 import { badge, block, card, empty, facts, heading, json, link, mono, notice, padded, toneOf } from "../parts/ui.js";
 
+const MISHAPS = ["invalid", "not_found", "limited", "unknown"]; // Amber, but each fails its step.
+
 /** Each span, followed by what happened inside it. */
 function inOrder(spans) {
   const children = Map.groupBy(spans, (span) => span.parent);
@@ -36,7 +38,7 @@ export default async function (page) {
     if (!trace.spans.length) return fill(rows, empty("Nothing in this trace", "Its calls have not ended yet, are someone else's, or are older than the audit keeps."));
     const [spans, began] = [inOrder(trace.spans), trace.spans[0].start];
     const whole = spans.reduce((most, span) => Math.max(most, (span.start - began) * 1000 + span.ms), 0.001);
-    const failed = spans.filter((span) => toneOf(span.outcome) === "bad");
+    const failed = spans.filter((span) => toneOf(span.outcome) === "bad" || MISHAPS.includes(span.outcome));
     const culprit = failed.findLast((span) => span.summary) ?? failed[0];
     const current = spans.find((span) => span.id === page.params.get("span")) ?? culprit ?? spans[0];
     const row = (span) => {

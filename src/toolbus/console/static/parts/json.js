@@ -1,19 +1,31 @@
 // JSON, exactly: an approver must see the very number that will be sent, and the characters that do not show.
 
-const foreign = new WeakSet();
-export const isForeign = (value) => foreign.has(value);
+// Each object and array that was parsed, with the numbers in it as they were written: 1.0 is not 1 to every server.
+const spellings = new WeakMap();
+export const isForeign = (value) => spellings.has(value);
 
+const asWritten = (value, source) => (typeof value === "number" && source && JSON.rawJSON ? JSON.rawJSON(source) : value);
+
+/** What the node sent. Its numbers can be reckoned with, but for those that would be rounded. */
 export function parse(text) {
-  return JSON.parse(text, (key, value, context) => {
-    if (value !== null && typeof value === "object") foreign.add(value);
-    const isRounded = typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER;
-    return isRounded && context?.source && JSON.rawJSON ? JSON.rawJSON(context.source) : value;
+  return JSON.parse(text, function (key, value, context) {
+    if (value !== null && typeof value === "object" && !spellings.has(value)) spellings.set(value, null);
+    if (typeof value !== "number") return value;
+    if (Math.abs(value) > Number.MAX_SAFE_INTEGER) return asWritten(value, context?.source);
+    if (context?.source !== String(value)) spellings.set(this, (spellings.get(this) ?? new Map()).set(key, context?.source));
+    return value;
   });
 }
 
-const UNSEEN = /[\p{Cf}\p{Zl}\p{Zp}\p{Default_Ignorable_Code_Point}\u007f-\u00a0]/gu;
-const escaped = (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`;
+/** What a person typed, to be sent on with its numbers as they are. */
+export const typed = (text) => JSON.parse(text, (key, value, context) => asWritten(value, context?.source));
 
-export function pretty(value) {
-  return (JSON.stringify(value, null, 2) ?? "").replace(UNSEEN, (character) => character.split("").map(escaped).join(""));
+// Controls, characters with no glyph of their own, and every space but the plain one.
+const UNSEEN = /(?![ \n])[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}\u2800]/gu;
+const escaped = (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`;
+export const revealed = (text) => text.replace(UNSEEN, (character) => character.split("").map(escaped).join(""));
+
+function respelled(key, value) {
+  return asWritten(value, spellings.get(this)?.get(key));
 }
+export const pretty = (value) => revealed(JSON.stringify(value, respelled, 2) ?? "");

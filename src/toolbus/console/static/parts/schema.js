@@ -1,7 +1,7 @@
 // A form from a JSON Schema. What has no fitting control is typed as JSON, and the server stays the judge.
 
 import { fill, h } from "./dom.js";
-import { parse, pretty } from "./json.js";
+import { pretty, typed } from "./json.js";
 import { button, field, select } from "./ui.js";
 
 const DEEPEST = 3;
@@ -22,7 +22,7 @@ function plain(schema, root, hops = 0) {
 
 export function fromJson(text, name) {
   try {
-    return parse(text);
+    return typed(text);
   } catch (error) {
     throw new Error(`${name} is not valid JSON: ${error.message}`);
   }
@@ -30,7 +30,7 @@ export function fromJson(text, name) {
 
 function jsonOrText(text) {
   try {
-    return parse(text);
+    return typed(text);
   } catch {
     return text;
   }

@@ -1,7 +1,7 @@
 // The pieces that every page is made of.
 
 import { fill, h } from "./dom.js";
-import { pretty } from "./json.js";
+import { pretty, revealed } from "./json.js";
 
 const TONES = {
   good: "ok done approved used compatible new active",
@@ -14,7 +14,7 @@ export const badge = (word, tone = toneOf(word)) => h(`span.badge.${tone}`, word
 /** For a server, running is the good state, and not a passing one. */
 export const health = (state) => badge(state, state === "running" ? "good" : undefined);
 export const tag = (text) => h("span.tag", text);
-export const mono = (text) => h("code", text);
+export const mono = (text) => h("code", typeof text === "string" ? revealed(text) : text);
 
 export function address(page, params = {}) {
   const given = Object.entries(params).filter(([, value]) => value);
@@ -23,16 +23,18 @@ export function address(page, params = {}) {
 export const link = (text, page, params) => h("a", { href: address(page, params) }, text);
 export const traceLink = (id) => link(mono(id.slice(-8)), "trace", { id });
 
-/** Words of ours, in which `this` is a command or a key. */
+/** Words of ours, in which `this` is a command or a key. Not for an error's message, which may quote a server. */
 export const prose = (text) => text.split("`").map((piece, index) => (index % 2 ? mono(piece) : piece));
-export const notice = (text, tone = "bad") => h(`p.notice.${tone}`, { role: tone === "bad" ? "alert" : "status" }, prose(text));
-export const empty = (title, next) => h("div.empty", h("strong", title), h("p", prose(next)));
+export const notice = (text, tone = "bad") => h(`p.notice.${tone}`, { role: tone === "bad" ? "alert" : "status" }, text);
+export const empty = (title, next) => h("div.empty", h("strong", title), h("p", next instanceof Node ? next : prose(next)));
 export const heading = (title, about, ...actions) =>
   h("div.heading", h("div", h("h1", title), h("p.quiet", about)), h("div.row", actions));
 export const card = (title, body, ...actions) => h("section.card", h("header", h("h2", title), h("div.row", actions)), body);
 export const padded = (...children) => h("div.padded", children);
 export const block = (text) => h("pre", { tabindex: 0 }, text);
 export const json = (value) => block(pretty(value));
+/** What someone is asked to approve. */
+export const whole = (value) => h("pre.whole", pretty(value));
 export const folded = (title, ...body) => h("details", h("summary", title), body);
 
 export function facts(pairs) {
