@@ -21,6 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from support import PATIENCE, ROOT, TOKEN, serving, toolbus, until
 
 from toolbus.protocol.endpoint import Context, Request
+from toolbus.telemetry.logs import trace_id
 from toolbus.telemetry.traffic import BOUNDS, Traffic
 
 SHOP = ROOT / "tests/console/shop.py"
@@ -50,7 +51,8 @@ def collector():
                 service = plain(sender.resource.attributes)["service.name"]
                 for span in (span for scope in sender.scope_spans for span in scope.spans):
                     ids = {"id": span.span_id.hex(), "parent": span.parent_span_id.hex(), "trace": span.trace_id.hex()}
-                    server.spans.append(ids | {"name": f"{service}: {span.name}"} | plain(span.attributes))
+                    about = {"name": f"{service}: {span.name}", "kind": span.SpanKind.Name(span.kind)}
+                    server.spans.append(ids | about | plain(span.attributes))
             self.send_response(200)
             self.end_headers()
 
@@ -123,6 +125,20 @@ async def test_one_trace_connects_a_client_an_agent_the_bus_and_a_kit_server(col
     assert SECRET.encode() not in b"".join([*collector.bodies, log.read_bytes(), metrics.encode()])
 
 
+async def test_a_span_names_an_error_and_a_request_as_the_conventions_do(collector):
+    async with served({"otel": {"endpoint": collector.url}}, shop=IN_PROCESS) as bus, web(bus) as client:
+        await client.post("/mcp", **modern("tools/call", name="shop__price", arguments={"item": 3}))
+        await client.post("/mcp", **modern("prompts/get", name="shop__greeting", arguments={"name": "Ann"}))
+        code = str((await client.post("/mcp", **modern("prompts/get", name="nothing"))).json()["error"]["code"])
+    spans = {(span["name"].removeprefix("toolbus: "), span["kind"]): span for span in collector.spans}
+    invalid = spans["tools/call shop:price", "SPAN_KIND_SERVER"]
+    assert (invalid["error.type"], invalid["toolbus.outcome"]) == ("tool_error", "invalid")
+    unknown = spans["prompts/get nothing", "SPAN_KIND_SERVER"]
+    assert (unknown["error.type"], unknown["rpc.response.status_code"]) == (code, code)
+    assert spans["prompts/get shop:greeting", "SPAN_KIND_SERVER"]["jsonrpc.request.id"] == "1"
+    assert "jsonrpc.request.id" not in spans["prompts/get shop:greeting", "SPAN_KIND_CLIENT"]
+
+
 def test_a_run_from_the_command_line_is_the_root_of_its_trace(collector, tmp_path):
     steps = [{"tool": "shop:price", "with": {"item": "tea"}}]
     (agent := tmp_path / "agent.json").write_text(json.dumps({"agent": {"name": "a", "steps": steps}}))
@@ -179,6 +195,45 @@ async def test_metrics_and_details_are_for_the_owner_and_monitors():
 
         traffic = await until(charted)
         assert (traffic["errors"], traffic["servers"]["shop"]["errors"], len(traffic["points"])) == (3, 2, 60)
+
+
+async def test_a_node_is_not_ready_while_its_audit_cannot_be_written(monkeypatch):
+    async with served(shop=IN_PROCESS) as bus, web(bus) as client:
+        call = modern("tools/call", name="shop__order", arguments={"item": "tea"})
+        with monkeypatch.context() as patch:
+            patch.setattr("toolbus.policy.journal.MOST_SEGMENTS", 0)
+            assert "the audit cannot be written" in (await client.post("/mcp", **call)).text
+            health = await client.get("/health")
+            assert (health.status_code, health.json()) == (503, {"alive": True, "ready": False})
+        health = await client.get("/health")  # A balancer sends it nothing else, so this must be enough.
+        assert (health.status_code, health.json()) == (200, {"alive": True, "ready": True})
+        assert "Ordered 1 tea" in (await client.post("/mcp", **call)).text
+
+
+async def test_the_log_has_real_trace_ids_is_made_private_and_follows_edits(tmp_path):
+    first, second = tmp_path / "first.log", tmp_path / "second.log"
+    first.touch()
+    first.chmod(0o644)
+    with serving(configured(tmp_path, servers={}, log={"file": first.name, "level": "debug"})) as process:
+        async with owner_of(process) as client:
+            for headers in ({}, {"traceparent": f"00-{SECRET}"}):
+                await client.post("/api/call", json={"id": "no:thing"}, headers=headers)
+            configured(tmp_path, servers={}, log={"file": second.name})
+            await until(lambda: second.exists() and "reloaded" in second.read_text())
+            await client.post("/mcp", **modern("tools/call", name="later", arguments={"item": SECRET}))
+    lines = [json.loads(line) for line in first.read_text().splitlines()]
+    calls, failures = (
+        [line.get("trace") for line in lines if line["logger"] == name] for name in ("toolbus.calls", "toolbus.api")
+    )
+    assert calls == failures and len(set(calls)) == 2
+    assert first.stat().st_mode & 0o077 == 0
+    assert "tools/call" in second.read_text() and SECRET not in second.read_text()
+
+
+@given(st.text())
+def test_only_a_trace_id_is_taken_for_one(text):
+    assert trace_id(f"00-{TRACE}-{text}") == TRACE
+    assert trace_id(f"00-?{text}") is None
 
 
 @given(st.lists(st.tuples(st.integers(0, 299), st.integers(1, BOUNDS[-1]), st.booleans()), min_size=1))

@@ -4,6 +4,7 @@ import asyncio
 from time import perf_counter
 
 from toolbus.app.operations import Operations
+from toolbus.policy.recording import TRACEPARENT
 from toolbus.protocol import messages
 from toolbus.protocol.endpoint import Context
 from toolbus.protocol.errors import INVALID_PARAMS, McpError, OutcomeUnknown, UsageError
@@ -15,6 +16,7 @@ from toolbus.server.front import Line
 from toolbus.server.gate import Gate
 from toolbus.telemetry.errors import reported
 from toolbus.telemetry.logs import Sampled, traceparent
+from toolbus.telemetry.spans import new_trace
 
 _STATUS = {"invalid": 400, "not_found": 404, "denied": 403, "limited": 429, "unavailable": 503}
 
@@ -28,9 +30,8 @@ class Api:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Transmit) -> None:
         headers, name = dict(scope["headers"]), scope["path"].rpartition("/")[2]
-        ctx = Context(
-            await self._gate.caller(headers), trace=headers.get(b"traceparent", b"").decode("latin-1") or None
-        )
+        trace = headers.get(b"traceparent", b"").decode("latin-1")
+        ctx = Context(await self._gate.caller(headers), trace=trace if TRACEPARENT.fullmatch(trace) else new_trace())
         if name == "openapi.json":
             return await respond(send, 200, self._operations.openapi(TOOLBUS_VERSION))
         if scope["method"] != "POST":

@@ -21,6 +21,7 @@ from toolbus.protocol.wire import Json
 LINES_A_SECOND = 20
 FILE_SIZE, FILES_KEPT = 10 * 2**20, 5
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_TRACE_ID = re.compile(r"..-([0-9a-f]{32})-")
 
 log = logging.getLogger("toolbus")
 traceparent: ContextVar[str | None] = ContextVar("traceparent", default=None)  # Its id goes on every line.
@@ -32,7 +33,7 @@ def fields(**values: Any) -> Json:
 
 
 def trace_id(parent: object) -> str | None:
-    return parent[3:35] if isinstance(parent, str) else None
+    return found[1] if isinstance(parent, str) and (found := _TRACE_ID.match(parent)) else None
 
 
 def _event_of(record: logging.LogRecord) -> str:
@@ -93,6 +94,8 @@ def configure(level: str | None = None, file: str | os.PathLike[str] | None = No
         class PrivateFile(RotatingFileHandler):
             def _open(self) -> Any:
                 os.close(os.open(self.baseFilename, os.O_CREAT | os.O_WRONLY, 0o600))
+                if os.path.isfile(self.baseFilename):  # It may have been there already. A device is left as it is.
+                    os.chmod(self.baseFilename, 0o600)
                 return super()._open()
 
         try:
@@ -103,6 +106,12 @@ def configure(level: str | None = None, file: str | os.PathLike[str] | None = No
         _attach(handler, JsonFormat())
     if level := os.environ.get("TOOLBUS_LOG_LEVEL") or level:
         set_level(level)
+
+
+def close_file(file: str | os.PathLike[str]) -> None:
+    for handler in [handler for handler in log.handlers if handler.name == os.fspath(file)]:
+        log.removeHandler(handler)
+        handler.close()
 
 
 def _attach(handler: logging.Handler, format: logging.Formatter) -> None:

@@ -61,9 +61,10 @@ class Exporter:
                 yield
             finally:
                 theirs.update_name(ours.name)
+                error = ours.attributes.pop("error.type", "tool_error" if ours.outcome == "error" else ours.outcome)
                 theirs.set_attributes(ours.attributes | {"toolbus.outcome": ours.outcome})
                 if ours.outcome not in ("ok", "done", "waiting"):
-                    theirs.set_attribute("error.type", "tool_error" if ours.outcome == "error" else ours.outcome)
+                    theirs.set_attribute("error.type", error)
                     theirs.set_status(StatusCode.ERROR)
 
     def close(self) -> None:

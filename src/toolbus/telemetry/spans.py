@@ -79,8 +79,6 @@ def span(name: str, parent: str | None, attributes: Json, kind: str = "internal"
             yield this
         except BaseException as error:
             this.outcome = outcome_of(error)
-            if isinstance(error, McpError):
-                attributes["rpc.response.status_code"] = str(error.code)
             raise
 
 
@@ -89,13 +87,19 @@ async def traced(kind: str, request: Request, ctx: Context, onward: Handler) -> 
     name = request.params.get("name") if request.method in (CALL, GET) else None
     target = name[:LONGEST_NAME] if isinstance(name, str) else ""
     attributes: dict[str, Any] = {"mcp.method.name": request.method[:LONGEST_NAME], "enduser.id": ctx.caller.name}
-    if request.id is not None:
+    if kind == "server" and request.id is not None:  # What is sent onward gets another id.
         attributes["jsonrpc.request.id"] = str(request.id)[:LONGEST_NAME]
     with span(request.method[:LONGEST_NAME], ctx.trace, attributes, kind) as this:
         try:
             result = await onward(request, replace(ctx, trace=this.trace))
             this.outcome = "error" if result.get("isError") else "ok"
             return result
+        except McpError as error:
+            attributes["error.type"] = attributes["rpc.response.status_code"] = str(error.code)
+            raise
+        except ToolError:
+            attributes["error.type"] = "tool_error"
+            raise
         finally:
             if target:  # On the bus, its id is known by now.
                 target = request.target.id if request.target else target

@@ -34,6 +34,7 @@ class Observing(Browsing, Waterfall):
         self._service: Service | None = None
         self._exports = False  # Whether it was this node that started the process's exporter.
         self._otel = node.config.settings.otel
+        self._log: tuple[str | None, Path | None] = (None, None)  # The level and the file in force.
 
     async def apply(self, config: Config) -> None:
         settings, stages = config.settings, self.node.stages
@@ -49,9 +50,13 @@ class Observing(Browsing, Waterfall):
 
     def start_logging(self, config: Config) -> None:
         """For a process that serves. A command that makes one call leaves the log to those that do."""
-        log = config.settings.log
-        if log.level or log.file:
-            logs.configure(log.level, log.file and config.folder / Path(log.file).expanduser())
+        log, (_, earlier) = config.settings.log, self._log
+        file = config.folder / Path(log.file).expanduser() if log.file else None
+        if (log.level, file) != self._log:
+            logs.configure(log.level or "info", file)
+            self._log = log.level, file
+            if earlier and earlier != file:
+                logs.close_file(earlier)
 
     def extend(self, service: "Service") -> None:
         self._service = service
