@@ -26,19 +26,14 @@ class Entry:
     listed: bool = True  # False for a URI that its server never listed, and that may be another's other spelling.
     absent: str | None = None  # For a tool that only a fallback names: why its server has never come up.
 
-    @cached_property
-    def key(self) -> str:
-        """The name or URI that its server knows."""
-        return str(self.definition[self.kind.key])
+    def __post_init__(self) -> None:
+        self.key = str(self.definition[self.kind.key])  # The name or URI that its server knows.
+        self.read_only = self.kind is not TOOL or self._hint("read_only", "readOnlyHint")
 
     @cached_property
     def tags(self) -> frozenset[str]:
         """Those that the configuration gives its server. Grants rely on these."""
         return frozenset(self.settings.tags)
-
-    @cached_property
-    def read_only(self) -> bool:
-        return self.kind is not TOOL or self._hint("read_only", "readOnlyHint")
 
     @cached_property
     def idempotent(self) -> bool:

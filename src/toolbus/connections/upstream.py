@@ -71,7 +71,7 @@ class Upstream:
         self._per_caller = bool(settings.login and settings.login.per_caller)
         self._scoped = settings.scope != "shared" or self._per_caller
         self._restart: asyncio.TimerHandle | None = None
-        self._closed = False
+        self._closed, self._publishing = False, asyncio.Lock()
         self._ending = Tasks()
 
     @property
@@ -179,9 +179,10 @@ class Upstream:
             # What one caller's sign-in or calls add to a copy of their own is not for everyone to see.
             if copy.owner and (self._per_caller or copy.connection):
                 return
-            if offer != self.offer and not self._closed:
-                self.offer = offer
-                await self._around.publish(self, offer)
+            async with self._publishing:  # A copy that finds nothing new must still wait until that is in the catalog.
+                if offer != self.offer and not self._closed:
+                    self.offer = offer
+                    await self._around.publish(self, offer)
             self.checked = True
 
         return Follower(connection, self.offer or {}, publish)

@@ -55,7 +55,7 @@ class Conversation(Session):
         self.backlog: Callable[[], int] = lambda: 0  # Bytes that the client has yet to read.
         self._capabilities: Json = {}
         self._client: Json | None = None
-        self._log_level = "info"
+        self._log_level, self._loop = "info", asyncio.get_running_loop()
         self._calls: dict[asyncio.Task[Any] | None, Any] = {}  # Each call's task, and its id, which may repeat.
         self._questions: dict[Any, asyncio.Future[Json]] = {}
         self._question_ids = itertools.count(1)
@@ -90,7 +90,8 @@ class Conversation(Session):
         if "id" not in message or "method" not in message:
             self._note(message)
             return None
-        id, method, meta, task = message["id"], message["method"], messages.meta_of(message), asyncio.current_task()
+        id, method, meta = message["id"], message["method"], messages.meta_of(message)
+        task = asyncio.current_task(self._loop)
         self._calls[task] = id
         try:
             if len(self._calls) > MAX_CALLS:

@@ -18,14 +18,13 @@ _STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cach
 class Exchange:
     """Most calls are answered at once, so it starts no task until something is pushed or it is watched."""
 
-    on_hang_up: Callable[[], object] | None = None
-    closed = False
-    backlog = 0  # Bytes that wait for the reader.
-    _writer: asyncio.Task[None] | None = None
-    _watcher: asyncio.Task[None] | None = None
-
     def __init__(self, receive: Receive, send: Transmit, headers: Headers, gate: Gate) -> None:
         self._receive, self._send, self._headers, self._gate = receive, send, headers, gate
+        self.on_hang_up: Callable[[], object] | None = None
+        self.closed = False
+        self.backlog = 0  # Bytes that wait for the reader.
+        self._writer: asyncio.Task[None] | None = None
+        self._watcher: asyncio.Task[None] | None = None
 
     def push(self, message: Any) -> None:
         """Queue a message. A reader that has fallen far behind loses notifications, never a reply or a question."""

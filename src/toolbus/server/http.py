@@ -91,7 +91,8 @@ class HttpApp:
                 reply = await self.front.answer(message, meta, caller, exchange.push, headers)
                 status = _STATUS.get(reply["error"]["code"], 200) if "error" in reply else 200
             elif id := headers.get(b"mcp-session-id"):
-                reply = await self.sessions.find(id, caller).receive(message, exchange.push)
+                session = self.sessions.find(id, caller)  # All but a batch has been checked by now.
+                reply = await (session.receive if type(message) is list else session.answer)(message, exchange.push)
             else:
                 reply, extra = await self._without_session(message, caller, exchange)
         except asyncio.CancelledError:

@@ -54,6 +54,12 @@ def tuned(protocol: Any, patience: float) -> Any:
                 self._head_size = 0
             protocol.data_received(self, data)
 
+        def on_header(self, name: bytes, value: bytes) -> None:
+            if (name := name.lower()) == b"expect":
+                protocol.on_header(self, name, value)
+            else:  # All that uvicorn does with any other.
+                self.headers.append((name, value.rstrip()))
+
         def _is_trailing(self) -> bool:
             return self.cycle.response_complete and b"transfer-encoding" in dict(self.headers)
 
