@@ -41,7 +41,8 @@ def log_requests(handle: Handler) -> Handler:
             return spans.traced("server", request, ctx, lambda request, ctx: start(request, ctx, True))
         if ctx.trace or traceparent.get():
             traceparent.set(ctx.trace)
-        return logged(request, ctx) if log.wanted() else handle(request, ctx)
+        # A request with no id is from no client: a bus that has mounted us is reading our lists.
+        return logged(request, ctx) if request.id is not None and log.wanted() else handle(request, ctx)
 
     return start
 
