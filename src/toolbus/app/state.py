@@ -7,6 +7,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from toolbus.connections.processes import birth
 from toolbus.protocol.errors import UsageError
 from toolbus.protocol.wire import Json, decode, encode
 
@@ -53,7 +54,7 @@ class State:
     def announce(self, url: str, token: str) -> Path:
         """Write the run file by which the command line finds this process."""
         with tempfile.NamedTemporaryFile(dir=self.directory("run"), delete=False) as draft:
-            draft.write(encode({"url": url, "token": token, "born": _born(os.getpid())}))
+            draft.write(encode({"url": url, "token": token, "born": birth(os.getpid())}))
         return Path(draft.name).replace(self.folder / "run" / f"{os.getpid()}.json")
 
     def running(self) -> Json | None:
@@ -62,17 +63,8 @@ class State:
         for file in self.folder.glob("run/*.json"):
             with suppress(OSError, ValueError):
                 run = decode(file.read_bytes())
-                if abs(run["born"] - _born(int(file.stem))) < 2:
+                if abs(run["born"] - birth(int(file.stem))) < 2:
                     alive.append(run)
                 else:  # Someone else may have its port by now.
                     file.unlink()
         return min(alive, key=lambda run: run["born"], default=None)
-
-
-def _born(pid: int) -> float:
-    import psutil
-
-    with suppress(psutil.Error):
-        if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
-            return process.create_time()
-    return 0

@@ -15,7 +15,7 @@ from toolbus.connections.pool import Pool
 from toolbus.protocol.endpoint import Channel, Context, Handler, Request
 from toolbus.protocol.errors import METHOD_NOT_FOUND, McpError, OutcomeUnknown, Unavailable
 from toolbus.protocol.listeners import URIS, covers
-from toolbus.protocol.revisions import ACKNOWLEDGED, CALL, COMPLETE, LISTEN, READ, UPDATED
+from toolbus.protocol.revisions import ACKNOWLEDGED, COMPLETE, LISTEN, READ, UPDATED
 from toolbus.protocol.wire import Json
 
 log = logging.getLogger("toolbus.bus")
@@ -55,10 +55,7 @@ class Router:
         entry: Entry = request.target
         if entry.absent or (upstream := self._pool.servers.get(entry.server)) is None:
             raise Unavailable(entry.absent or f"The server {entry.server!r} was removed.", {"retryAfter": None})
-        method, params = request.method, request.params
-        if method == CALL and entry.server not in self._catalog.contested:
-            return upstream.handle(Request(CALL, {**params, "name": entry.key}, request.id), ctx)
-        field = entry.kind.key
+        method, params, field = request.method, request.params, entry.kind.key
         if method == COMPLETE:
             ref = params["ref"] | {"name" if field == "name" else "uri": entry.key}
             return _completion(upstream.handle(Request(method, params | {"ref": ref}), ctx))

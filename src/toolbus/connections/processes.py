@@ -22,6 +22,16 @@ def environment(own: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)} | dict(own)
 
 
+def birth(pid: int) -> float:
+    """When a process began, or 0 if it has ended. An id alone may be another process's by now."""
+    import psutil
+
+    with suppress(psutil.Error):
+        if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+            return process.create_time()
+    return 0
+
+
 def usage(pid: int) -> tuple[float, int]:
     """The CPU seconds and the bytes of memory that a process and its descendants have used."""
     import psutil

@@ -3,13 +3,13 @@
 import os
 import socket
 import time
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import psutil
 import sqlalchemy as sa
 
+from toolbus.connections.processes import birth
 from toolbus.protocol.errors import UsageError, not_found
 from toolbus.protocol.wire import Json, decode, encode
 from toolbus.store.database import Store
@@ -34,11 +34,7 @@ def state_of(row: Any) -> str:
     host, pid, born = row.executor.rsplit("/", 2)
     if host != socket.gethostname():
         return "running" if time.time() - row.seen < LEASE else "stopped"
-    with suppress(psutil.Error):
-        process = psutil.Process(int(pid))
-        if abs(process.create_time() - int(born)) < 2 and process.status() != psutil.STATUS_ZOMBIE:
-            return "running"
-    return "stopped"
+    return "running" if abs(birth(int(pid)) - int(born)) < 2 else "stopped"
 
 
 def _brief(row: Any) -> Json:
