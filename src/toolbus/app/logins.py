@@ -10,7 +10,7 @@ from toolbus.app.operations import operation
 from toolbus.app.part import Part
 from toolbus.app.settings import Config
 from toolbus.connections.login.account import Account
-from toolbus.connections.login_settings import LoginSettings
+from toolbus.connections.login.settings import LoginSettings
 from toolbus.connections.settings import ServerSettings
 from toolbus.connections.upstream import Upstream
 from toolbus.protocol.endpoint import OWNER, Context

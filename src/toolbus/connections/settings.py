@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from toolbus.connections.login_settings import LoginSettings
+from toolbus.connections.login.settings import LoginSettings
 from toolbus.protocol.revisions import REVISIONS, Revision
 from toolbus.protocol.units import Duration, Size
 

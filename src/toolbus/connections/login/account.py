@@ -11,8 +11,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from toolbus.connections.login import Failed
+from toolbus.connections.login.settings import LoginSettings
 from toolbus.connections.login.vault import TOKENS, Vault
-from toolbus.connections.login_settings import LoginSettings
 from toolbus.protocol.errors import Unavailable, UsageError
 from toolbus.protocol.wire import Json, decode, encode
 from toolbus.store.database import Store, StoreError

@@ -11,8 +11,8 @@ import httpx2
 from mcp.client import oauth
 
 from toolbus.connections.login import Failed
+from toolbus.connections.login.settings import LoginSettings
 from toolbus.connections.login.vault import TOKENS, Vault
-from toolbus.connections.login_settings import LoginSettings
 from toolbus.server.gate import is_loopback
 
 _SESSION = "toolbus"  # The SDK ties a flow to a browser session. Ours is tied to the caller, by its vault.
