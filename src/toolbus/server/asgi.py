@@ -24,20 +24,19 @@ class HttpError(McpError):
 
 
 async def respond(send: Transmit, status: int, value: Any = None, headers: HeaderList = ()) -> None:
-    """Answer with JSON, or with nothing."""
-    body = b"" if value is None else encode(value)
+    """Answer with JSON, which may be encoded already, or with nothing."""
+    body = b"" if value is None else value if type(value) is bytes else encode(value)
     length = (b"content-length", b"%d" % len(body))
     headers = [_JSON, length, *headers] if body else [length, *headers]
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body})
 
 
-async def read_body(receive: Receive, limit: int, event: Scope | None = None) -> bytes:
-    """`event` is the first, if it has been received already."""
+async def read_body(receive: Receive, limit: int) -> bytes:
     parts: list[bytes] = []
     size = 0
     while True:
-        event = event if event and not parts else await receive()
+        event = await receive()
         if event["type"] != "http.request":
             raise HttpError(400, "The request ended early.")
         parts.append(event.get("body", b""))

@@ -1,7 +1,7 @@
 """One HTTP response: plain JSON if the reply comes first, otherwise an event stream with its own bounded queue."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +11,7 @@ from toolbus.protocol.wire import encode
 from toolbus.server.asgi import HeaderList, HttpError, Receive, Transmit, respond
 from toolbus.server.gate import Gate
 from toolbus.server.pipes import MAX_BACKLOG
+from toolbus.server.tuning import replied
 
 _STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
@@ -82,15 +83,19 @@ class Exchange:
             if self.on_hang_up:
                 self.on_hang_up()
 
-    def finish(self, reply: Any, status: int = 200, headers: HeaderList = ()) -> Awaitable[None]:
+    async def finish(self, reply: Any, status: int = 200, headers: HeaderList = ()) -> None:
         """End the response, with a reply or without."""
         if self._watcher:
             self._watcher.cancel()
         if self._writer is None:
             self.closed = True
-            return respond(self._send, 202 if reply is None else status, reply, headers)
+            if reply is None or status != 200 or headers:
+                await respond(self._send, 202 if reply is None else status, reply, headers)
+            elif not replied(self._send, body := encode(reply)):
+                await respond(self._send, status, body)
+            return
         if reply is not None:
             self.push(reply)
         self.closed = True
         self._wake.set()
-        return self._writer
+        await self._writer

@@ -22,6 +22,7 @@ from toolbus.server.front import Front
 from toolbus.server.gate import Gate
 from toolbus.server.sessions import Sessions
 from toolbus.server.settings import HttpSettings
+from toolbus.server.tuning import arrived
 
 _STATUS = dict.fromkeys(MODERN_ERRORS, 400) | {METHOD_NOT_FOUND: 404}
 _LEGACY_HEADERS = {None, *(version.encode() for version in LEGACY)}
@@ -64,9 +65,7 @@ class HttpApp:
                 return await self._without_body(verb, route, base, headers, caller, exchange)
             if (kind := headers.get(b"content-type", _JSON)) != _JSON and not kind.startswith(_JSON):
                 raise HttpError(415, "Send `Content-Type: application/json`.")
-            first = await receive()
-            whole = "body" in first and not first.get("more_body") and len(first["body"]) <= MAX_MESSAGE
-            message = messages.parse(first["body"] if whole else await read_body(receive, MAX_MESSAGE, first))
+            message = messages.parse(arrived(receive) or await read_body(receive, MAX_MESSAGE))
             if route == "/mcp":
                 await self._post(message, headers, caller, exchange)
             else:

@@ -1,43 +1,45 @@
-"""Three changes to how uvicorn treats a connection."""
+"""Doing less for each request under uvicorn. This is all that knows of its insides, and why its version is pinned."""
 
 import asyncio
 from time import monotonic
 from typing import Any
 
+from toolbus.server.asgi import Receive, Transmit
+
 MAX_HEAD = 2**20  # Bytes of a request's address and headers.
+_JSON_REPLY = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
 
 
-class _Joined:
-    """A transport that sends a response's head together with its body: one system call and one packet, not two."""
+def arrived(receive: Receive) -> bytes | None:
+    """A request's body, if all of it is here and no middleware stands between us and the connection."""
+    cycle: Any = getattr(receive, "__self__", None)
+    if not getattr(cycle, "direct", False) or cycle.more_body or cycle.disconnected:
+        return None
+    body: bytes = cycle.body
+    cycle.body = bytearray()
+    return body
 
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self.is_closing, self.head = transport, transport.is_closing, b""
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-    def write(self, data: bytes) -> None:
-        if head := self.head:
-            self.head = b""
-            self._transport.write(head + data)
-        elif data.startswith(b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\n"):
-            self.head = data
-        else:
-            self._transport.write(data)
-
-    def close(self) -> None:
-        if self.head:
-            self.write(b"")
-        self._transport.close()
+def replied(send: Transmit, body: bytes) -> bool:
+    """Send a plain 200 with one write, where ASGI takes two. False if it has to go the long way."""
+    cycle: Any = getattr(send, "__self__", None)
+    if not getattr(cycle, "direct", False) or cycle.disconnected or cycle.flow.write_paused:
+        return False
+    if cycle.default_headers or not cycle.keep_alive:  # The connection is to close, and the reply must say so.
+        return False
+    cycle.transport.write(_JSON_REPLY % (len(body), body))
+    cycle.response_started = cycle.response_complete = True
+    cycle.on_response()
+    return True
 
 
 def tuned(protocol: Any, patience: float) -> Any:
-    """uvicorn's protocol class, with joined writes, a bound on headers, and one idle timer for a whole connection."""
+    """uvicorn's protocol class, with a bound on headers, and one idle timer for a whole connection."""
 
     class Tuned(protocol):  # type: ignore[misc]
         def connection_made(self, transport: asyncio.Transport) -> None:
             super().connection_made(transport)
-            self.transport, self._answered = _Joined(transport), monotonic()
+            self._answered = monotonic()
             self._queues_requests = hasattr(self, "pipeline")  # httptools' protocol does; h11's does not.
             self._head_size = 0
             self._close_when_idle()
@@ -60,6 +62,11 @@ def tuned(protocol: Any, patience: float) -> Any:
             else:  # All that uvicorn does with any other.
                 self.headers.append((name, value.rstrip()))
 
+        def _start_asgi_task(self, cycle: Any, app: Any) -> None:
+            cycle.direct = True
+            self.tasks.add(task := self.loop.create_task(cycle.run_asgi(app)))
+            task.add_done_callback(self.tasks.discard)
+
         def _is_trailing(self) -> bool:
             return self.cycle.response_complete and b"transfer-encoding" in dict(self.headers)
 
@@ -71,8 +78,6 @@ def tuned(protocol: Any, patience: float) -> Any:
                 self._idle = self.loop.call_later(left, self._close_when_idle)
 
         def on_response_complete(self) -> None:
-            if self.transport.head:  # The answer to HEAD has no body.
-                self.transport.write(b"")
             self._answered = monotonic()
             if self._queues_requests and not self.pipeline and not self.transport.is_closing():
                 self.flow.resume_reading()  # All that uvicorn has left to do, but for its timer.
