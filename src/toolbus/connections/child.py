@@ -12,7 +12,7 @@ from toolbus.connections.processes import Family, environment
 from toolbus.connections.settings import ServerSettings
 from toolbus.connections.stderr import Stderr
 from toolbus.protocol.errors import Unavailable
-from toolbus.protocol.wire import MAX_MESSAGE, Json, decode
+from toolbus.protocol.wire import MAX_HELD, MAX_MESSAGE, Json, decode
 from toolbus.server.pipes import Pipe
 
 _GRACE = 1.0  # Seconds for a child to end once its stdin closes, and again once it is told to.
@@ -57,7 +57,7 @@ class ChildLink(Link, asyncio.SubprocessProtocol):
     def send(self, message: Json, call: Call | None = None, headers: dict[str, str] | None = None) -> None:
         if self._going.is_set() and call:
             self._mourner.add_done_callback(lambda _: call.fail(Unavailable(self.ended.result())))
-        elif self._pipe.backlog <= 2 * MAX_MESSAGE:
+        elif self._pipe.backlog <= MAX_HELD:
             self._pipe.send(message)
         elif call:
             call.fail(Unavailable("is not reading what it is sent"))

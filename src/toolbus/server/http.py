@@ -8,13 +8,13 @@ from urllib.parse import quote
 
 from toolbus.protocol import messages
 from toolbus.protocol.endpoint import Caller
-from toolbus.protocol.errors import METHOD_NOT_FOUND, McpError
+from toolbus.protocol.errors import LIMITED, METHOD_NOT_FOUND, McpError
 from toolbus.protocol.framing import event
 from toolbus.protocol.headers import MODERN_ERRORS, Headers, check_headers
 from toolbus.protocol.revisions import LEGACY, MODERN, VERSION
 from toolbus.protocol.sweep import Sweep
 from toolbus.protocol.tasks import Tasks
-from toolbus.protocol.wire import MAX_MESSAGE, Json
+from toolbus.protocol.wire import MAX_HELD, MAX_MESSAGE, Json
 from toolbus.server.asgi import App, HeaderList, HttpError, Receive, Scope, Transmit, read_body, respond
 from toolbus.server.conversation import Conversation
 from toolbus.server.exchange import Exchange
@@ -41,6 +41,7 @@ class HttpApp:
         self.on_draining: list[Callable[[], object]] = []  # To end streams that a wrapper holds.
         self._streams: set[Exchange] = set()
         self._sse_calls = Tasks()
+        self._held = 0  # Bytes of the requests in hand, less those small enough to have come in one piece.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Transmit) -> None:
         if scope["type"] != "http":
@@ -49,6 +50,7 @@ class HttpApp:
         base, verb, route = scope.get("root_path", "") + self.prefix, scope["method"], scope["path"]
         if route != "/mcp":
             route = route.removeprefix(base).rstrip("/")
+        held: list[int] = []
         try:
             self.gate.check_host(headers)
             if b"origin" in headers:
@@ -65,7 +67,7 @@ class HttpApp:
                 return await self._without_body(verb, route, base, headers, caller, exchange)
             if (kind := headers.get(b"content-type", _JSON)) != _JSON and not kind.startswith(_JSON):
                 raise HttpError(415, "Send `Content-Type: application/json`.")
-            message = messages.parse(arrived(receive) or await read_body(receive, MAX_MESSAGE))
+            message = messages.parse(arrived(receive) or await read_body(self._counted(receive, held), MAX_MESSAGE))
             if route == "/mcp":
                 await self._post(message, headers, caller, exchange)
             else:
@@ -74,6 +76,23 @@ class HttpApp:
             await respond(send, error.status, self.front.failure(None, error), error.headers)
         except McpError as error:
             await respond(send, 400, self.front.failure(None, error))
+        finally:
+            if held:
+                self._held -= sum(held)
+
+    def _counted(self, receive: Receive, held: list[int]) -> Receive:
+        """Many large requests at once must not take all the memory there is."""
+
+        async def counting() -> Scope:
+            received = await receive()
+            held.append(len(received.get("body", b"")))
+            self._held += held[-1]
+            if self._held > MAX_HELD and received.get("more_body"):
+                problem = f"Over {MAX_HELD // 2**20} MiB of requests are in hand. Try again soon."
+                raise HttpError(503, problem, [(b"retry-after", b"1")], LIMITED)
+            return received
+
+        return counting
 
     async def _post(self, message: Any, headers: Headers, caller: Caller, exchange: Exchange) -> None:
         try:

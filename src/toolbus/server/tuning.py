@@ -4,6 +4,7 @@ import asyncio
 from time import monotonic
 from typing import Any
 
+from toolbus.protocol.wire import MAX_HELD
 from toolbus.server.asgi import Receive, Transmit
 
 MAX_HEAD = 2**20  # Bytes of a request's address and headers.
@@ -34,14 +35,15 @@ def replied(send: Transmit, body: bytes) -> bool:
 
 
 def tuned(protocol: Any, patience: float) -> Any:
-    """uvicorn's protocol class, with a bound on headers, and one idle timer for a whole connection."""
+    """uvicorn's protocol class, with bounds on headers and unread replies, and one timer for a whole connection."""
+    behind: dict[asyncio.Transport, None] = {}  # Those whose clients have much left to read, the earliest first.
 
     class Tuned(protocol):  # type: ignore[misc]
         def connection_made(self, transport: asyncio.Transport) -> None:
             super().connection_made(transport)
-            self._answered = monotonic()
+            self._active_at = monotonic()
             self._queues_requests = hasattr(self, "pipeline")  # httptools' protocol does; h11's does not.
-            self._head_size = 0
+            self._head_size = self._unread = 0
             self._close_when_idle()
 
         def data_received(self, data: bytes) -> None:
@@ -54,6 +56,8 @@ def tuned(protocol: Any, patience: float) -> Any:
                 self._head_size += len(data)
             else:
                 self._head_size = 0
+                if not cycle.response_complete:
+                    self._active_at = monotonic()
             protocol.data_received(self, data)
 
         def on_header(self, name: bytes, value: bytes) -> None:
@@ -71,14 +75,31 @@ def tuned(protocol: Any, patience: float) -> Any:
             return self.cycle.response_complete and b"transfer-encoding" in dict(self.headers)
 
         def _close_when_idle(self) -> None:
-            busy = self.cycle is not None and not self.cycle.response_complete
-            if (left := patience if busy else self._answered + patience - monotonic()) <= 0:
+            """Idle is also a client that has stopped half way through sending its request, or reading its reply."""
+            cycle, earlier, self._unread = self.cycle, self._unread, self.transport.get_write_buffer_size()
+            our_turn = cycle and not cycle.response_complete and (not cycle.more_body or self.flow.read_paused)
+            left = patience if our_turn or self._unread else self._active_at + patience - monotonic()
+            if self._unread and self._unread == earlier:
+                self.transport.abort()
+            elif left <= 0:
                 self.transport.close()
             else:
                 self._idle = self.loop.call_later(left, self._close_when_idle)
 
+        def pause_writing(self) -> None:
+            super().pause_writing()
+            behind[self.transport] = None
+            while sum(each.get_write_buffer_size() for each in behind) > MAX_HELD:
+                del behind[earliest := next(iter(behind))]
+                earliest.abort()
+
+        def resume_writing(self) -> None:
+            super().resume_writing()
+            behind.pop(self.transport, None)
+            self._unread = 0
+
         def on_response_complete(self) -> None:
-            self._answered = monotonic()
+            self._active_at = monotonic()
             if self._queues_requests and not self.pipeline and not self.transport.is_closing():
                 self.flow.resume_reading()  # All that uvicorn has left to do, but for its timer.
             else:
@@ -86,6 +107,7 @@ def tuned(protocol: Any, patience: float) -> Any:
 
         def connection_lost(self, error: Exception | None) -> None:
             self._idle.cancel()
+            behind.pop(self.transport, None)
             super().connection_lost(error)
 
     return Tuned
