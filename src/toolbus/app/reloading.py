@@ -12,22 +12,20 @@ from toolbus.protocol.errors import McpError, UsageError
 from toolbus.telemetry.errors import reported
 
 log = logging.getLogger("toolbus.app")
+_LOOK_EVERY = 0.5  # Looking works on any disk and through any link, which file events do not.
 
 
 async def follow_edits(node: Node, file: Path, adjust: Callable[[Config], Config]) -> None:
     """Apply each saved version, through `adjust`. One that is broken leaves the last good one running."""
-    from watchfiles import awatch
-
-    # Editors replace a file rather than write to it, so its folder is watched. A link's target may be elsewhere.
     lock = file.with_name("toolbus.lock")
-    watched = {file, file.resolve(), file.with_name(".env"), lock}
+    watched = (file, file.with_name(".env"), lock)
 
     def versions() -> list[bytes | None]:
         return [each.read_bytes() if each.is_file() else None for each in watched]
 
-    applied, folders = None, {each.parent for each in watched}
-    # The timeout's first turn catches an edit made before the watch began; later ones, a disk that sends no events.
-    async for _ in awatch(*folders, watch_filter=None, recursive=False, rust_timeout=1000, yield_on_timeout=True):
+    applied = None
+    while True:
+        await asyncio.sleep(_LOOK_EVERY)
         try:
             if (saved := versions()) == applied:
                 continue

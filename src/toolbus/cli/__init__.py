@@ -1,10 +1,15 @@
 """The command line. It parses, calls an operation and shows the result; it decides nothing."""
 
+import atexit
+import gc
 import os
 import sys
 
 
 def main() -> None:
+    # Searching what was imported for garbage, on the way in and again on the way out, took a sixth of a command.
+    gc.set_threshold(100_000, 1, 1)
+    atexit.register(gc.freeze)
     from toolbus.cli.commands import app
     from toolbus.protocol.errors import McpError, UsageError
 
