@@ -71,6 +71,27 @@ def test_a_tool_brings_those_that_it_names_and_then_its_neighbours():
     assert ids("余票") == ["rail:tickets", "rail:code_of", "rail:lost_items"]
 
 
+def test_a_server_s_basic_tools_come_before_its_others():
+    names = ("add_chart", "align_shapes", "open_deck", "open_master_view", "save_deck")
+    found = ids("a chart", tools={f"slides:{name}": {} for name in names})
+    assert found[:3] == ["slides:add_chart", "slides:open_deck", "slides:save_deck"]
+
+
+def test_a_server_that_covers_the_request_between_its_tools_comes_first():
+    tools = {"a:tempo": {}, "a:x": {}, "b:tempo": {}, "b:pitch": {}, "c:pitch": {}, "c:x": {}}
+    tools |= {f"b:other{number}": {} for number in range(6)}
+    assert set(ids("tempo pitch", 2, tools)) == {"b:tempo", "b:pitch"}
+
+
+def test_text_past_a_limit_is_ignored():
+    for gap, found in ((3995, ["a:b"]), (4000, [])):
+        assert ids("xyzzy", tools={"a:b": {"description": "-" * gap + "xyzzy"}}) == found
+        assert ids("-" * gap + "xyzzy", tools={"a:b": {"description": "xyzzy"}}) == found
+    for before, found in ((498, ["a:b"]), (499, [])):
+        properties = {f"p{number}": {} for number in range(before)} | {"last": {"description": "xyzzy"}}
+        assert ids("xyzzy", tools={"a:b": {"inputSchema": {"properties": properties}}}) == found
+
+
 def test_nothing_is_found_for_nothing():
     assert ids("") == ids("the") == ids("xyzzy") == ids("file", 0) == ids("file", tools={}) == []
 

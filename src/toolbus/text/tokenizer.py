@@ -6,7 +6,8 @@ dictionary. A term holds only letters and digits.
 
 import re
 import unicodedata
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
+from itertools import chain, filterfalse
 from operator import add
 
 import snowballstemmer  # Pure Python, and hands over to PyStemmer where that is installed.
@@ -24,17 +25,17 @@ _STOP_WORDS = """
     的 了 和 是 在 我 你 他 她 它 们 请 帮 想 吗 呢 吧 啊 把 这 那 个 一 与 及 或 并 有 要 能 给 些 么
     我们 我想 我的 帮我 请帮 给我 一下 一个 一些 可以 需要 我需 想要 什么 这个 那个 能否 请问 你能 能帮 谢谢
 """
-_STOP = frozenset(_STOP_WORDS.split())
+_REMEMBERED = 2**16
 
 
 def tokens(text: str) -> list[str]:
     """Every term of a text."""
-    return _terms(text, frozenset())
+    return _ALL.cut(text)
 
 
 def keywords(text: str) -> list[str]:
     """The terms that say what a text is about: all but the likes of "the" and "请"."""
-    return _terms(text, _STOP)
+    return _TELLING.cut(text)
 
 
 def is_ideographic(term: str) -> bool:
@@ -42,20 +43,34 @@ def is_ideographic(term: str) -> bool:
     return bool(found and found[1])
 
 
-def _terms(text: str, stop: frozenset[str]) -> list[str]:
-    terms: list[str] = []
-    for characters, word in _RUN.findall(unicodedata.normalize("NFKC", text)):
-        if word:
-            terms += _stems(word, stop)
-        else:
-            terms += [term for term in (*characters, *map(add, characters, characters[1:])) if term not in stop]
-    return terms
+class _Cutter(dict[str, Sequence[str]]):
+    """The terms of each stretch of text between spaces. Most are words that recur, so short ones are remembered."""
+
+    def __init__(self, stop: Iterable[str]) -> None:
+        self._is_stop = frozenset(stop).__contains__
+
+    def cut(self, text: str) -> list[str]:
+        return list(chain.from_iterable(map(self.__getitem__, text.split())))
+
+    def __missing__(self, stretch: str) -> Sequence[str]:
+        terms: list[str] = []
+        for characters, word in _RUN.findall(unicodedata.normalize("NFKC", stretch)):
+            if word:
+                terms += self._stems(word) if word == stretch else self[word]
+            else:
+                terms += filterfalse(self._is_stop, chain(characters, map(add, characters, characters[1:])))
+        if len(terms) <= 4 and len(stretch) <= 64:
+            if len(self) >= _REMEMBERED:
+                self.clear()
+            self[stretch] = tuple(terms)
+        return terms
+
+    def _stems(self, word: str) -> list[str]:
+        """The parts of a word, and the whole, since "YouTube" is also typed "youtube"."""
+        word = _ACCENT.sub("", unicodedata.normalize("NFD", word))
+        spellings = dict.fromkeys(part.casefold() for part in (*_SEAM.split(word), word))
+        # A stemmer keeps state, so threads cannot share one.
+        return list(snowballstemmer.stemmer("english").stemWords(list(filterfalse(self._is_stop, spellings))))
 
 
-@lru_cache(maxsize=2**16)
-def _stems(word: str, stop: frozenset[str]) -> tuple[str, ...]:
-    """The parts of a word, and the whole, since "YouTube" is also typed "youtube"."""
-    word = _ACCENT.sub("", unicodedata.normalize("NFD", word))
-    spellings = dict.fromkeys(part.casefold() for part in (*_SEAM.split(word), word))
-    # A stemmer keeps state, so threads cannot share one.
-    return tuple(snowballstemmer.stemmer("english").stemWords([each for each in spellings if each not in stop]))
+_ALL, _TELLING = _Cutter(()), _Cutter(_STOP_WORDS.split())

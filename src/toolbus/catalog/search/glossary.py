@@ -19,6 +19,7 @@ def _read() -> dict[str, list[str]]:
 
 
 MEANINGS = _read()
+_ENGLISH = frozenset(filter(str.isascii, MEANINGS))
 _CHINESE_RUN = re.compile("[\u3000-\u9fff\uff00-\uffef]+")
 # Longest first, so that 文件夹 (folder) is not read as 文件 (file).
 _CHINESE = re.compile("|".join(sorted(filter(is_ideographic, MEANINGS), key=len, reverse=True)))
@@ -26,8 +27,8 @@ _CHINESE = re.compile("|".join(sorted(filter(is_ideographic, MEANINGS), key=len,
 
 def meanings(text: str, terms: Iterable[str]) -> list[str]:
     """The meanings in a text, given its terms. They are indexed like terms, and cannot be mistaken for them."""
-    words = [term for term in terms if term.isascii()] + ([] if text.isascii() else _CHINESE.findall(text))
-    return [meaning for word in words for meaning in MEANINGS.get(word, ())]
+    words = [*filter(_ENGLISH.__contains__, terms), *(() if text.isascii() else _CHINESE.findall(text))]
+    return [meaning for word in words for meaning in MEANINGS[word]]
 
 
 def in_english(text: str) -> str:

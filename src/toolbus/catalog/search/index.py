@@ -5,7 +5,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +17,6 @@ from toolbus.catalog.search.semantic import Embeddings, chosen_model
 from toolbus.protocol.wire import Json
 
 SEMANTIC = 0.22  # What one deviation of likeness is worth, beside a word that only one tool has.
-SERVER = 1.2  # The share of its server's mean score that a tool gets.
-PARTS = 1.0  # The weight of a tool's best part, beside the whole request.
 SERVED = 0.4  # How much of a part's weight is spent when its best tool is picked.
 MENTION = 0.5  # The share of its score that a tool lends to those that its description names.
 SURE = 0.9  # A smaller boost does not decide the first place.
@@ -38,14 +36,14 @@ class ToolIndex:
     def __init__(
         self, tools: Mapping[str, Json], semantic: bool | str | None = None, cache: Path | None = None
     ) -> None:
-        self._ids = sorted(tools)  # Ties then fall the same way whichever server answered first.
+        fields = {id: fields_of(id, tool) for id, tool in tools.items()}
+        # Ties then fall the same way whichever server answered first.
+        self._ids = sorted(tools, key=lambda id: (fields[id].server, id))
         self._places = {id: place for place, id in enumerate(self._ids)}
-        self._tools = [fields_of(id, tools[id]) for id in self._ids]
+        self._tools = [fields[id] for id in self._ids]
         self._lexicon = Lexicon(self._tools)
         model = chosen_model(semantic)
         self._embeddings = Embeddings(self._tools, model, cache) if model else None
-        servers = [tool.server for tool in self._tools]
-        _, self._servers, self._server_sizes = np.unique(servers, return_inverse=True, return_counts=True)
         self._named: defaultdict[str, list[int]] = defaultdict(list)
         for place, id in enumerate(self._ids):
             for name in {id, id.partition(":")[2]}:
@@ -82,13 +80,9 @@ class ToolIndex:
 
     def _evidence(self, parts: list[Part]) -> Scores:
         """A row for each part, with a column for each tool."""
-        evidence = np.array([self._lexicon.scores(part.terms) for part in parts])
-        if self._embeddings and (likeness := self._embeddings.scores([part.text for part in parts])) is not None:
-            evidence += SEMANTIC * math.log(len(self._ids) + 1) * likeness
-        for row in evidence:
-            # A task tends to need several tools of one server. The 3 keeps a small server from vouching for itself.
-            row += (SERVER * np.bincount(self._servers, row) / (self._server_sizes + 3))[self._servers]
-        return evidence
+        likeness = self._embeddings.scores([part.text for part in parts]) if self._embeddings else None
+        extras = repeat(0.0) if likeness is None else SEMANTIC * math.log(len(self._ids) + 1) * likeness
+        return np.array([self._lexicon.scores(part.terms, extra) for part, extra in zip(parts, extras, strict=False)])
 
     def _pick(self, places: list[int], evidence: Scores, boosts: Scores) -> Iterator[tuple[str, float]]:
         """The best tool, again and again, while the parts that earlier picks have served count for less."""
@@ -98,12 +92,12 @@ class ToolIndex:
         claims = 2 * evidence / (best + best[0])
         if len(evidence) > 1:
             claims[0] = 0
-        scale = (fit[0] + PARTS * claims.max(0)).max() or 1
+        scale = (fit[0] + claims.max(0)).max() or 1
         columns = {place: column for column, place in enumerate(places)}
         lent, score = np.zeros_like(boosts), math.inf
         for pick in range(MAX_PICKS):
             sure = boosts if pick or not fit.any() else boosts * ((boosts < 0) | (boosts >= SURE))
-            scores = (fit[0] + PARTS * claims.max(0)) / scale + lent + sure
+            scores = (fit[0] + claims.max(0)) / scale + lent + sure
             column = int(scores.argmax())
             if (score := min(score, float(scores[column]))) <= 0:
                 return
