@@ -1,7 +1,10 @@
 """The knowledge server over real folders: finding, following changes, and staying inside."""
 
 import asyncio
+import math
 import os
+import random
+import re
 import sys
 import threading
 
@@ -12,7 +15,7 @@ from mcp import Client, StdioServerParameters
 
 from toolbus.knowledge import server as knowledge
 from toolbus.knowledge.folders import Folders
-from toolbus.knowledge.formats import Unreadable
+from toolbus.knowledge.formats import Section, Unreadable
 from toolbus.knowledge.index import Index
 from toolbus.knowledge.settings import KnowledgeSettings
 from toolbus.protocol.errors import McpError, UsageError
@@ -77,13 +80,43 @@ async def test_what_a_query_finds(notes, query, found):
 
 def test_no_query_is_taken_for_syntax(tmp_path):
     index = Index(tmp_path, "")
+    with index.transaction():
+        index.put("notes/a.txt", "", [Section("", "not near the body 猫")])
+    assert index.search('body:"NOT NEAR(*', 5, "")
 
     @given(st.lists(st.sampled_from(['"', "*", "NEAR(", " AND ", " NOT ", "body:", "^", "\0", "猫"]) | st.text()))
     def check(pieces):
-        assert index.search("".join(pieces), 5, "") == []
+        query = "".join(pieces)
+        assert index.search(query, 5, "") == index.search(re.sub(r'["*(:^\0]', " ", query), 5, "")
 
     check()
     index.close()
+
+
+def test_passing_over_common_words_changes_no_result(tmp_path, monkeypatch):
+    chance, index = random.Random(0), Index(tmp_path, "")
+
+    def words(count):
+        return " ".join(chance.choices([f"w{n}" for n in range(200)], [1 / n for n in range(1, 201)], k=count))
+
+    with index.transaction():
+        for number in range(300):
+            index.put(f"notes/{number % 3}/{number}.txt", "", [Section(words(1), words(chance.randint(1, 40)))])
+    asked = [
+        (words(chance.randint(1, 6)), chance.choice([1, 5, 50]), chance.choice(["", "notes/1"])) for _ in range(300)
+    ]
+    found = []
+    for few in (math.inf, 10):
+        monkeypatch.setattr("toolbus.knowledge.index.FEW", few)
+        found.append([index.search(*each) for each in asked])
+    assert found[0] == found[1] and sum(map(bool, found[0])) > 250
+    index.close()
+
+
+def test_sqlite_without_fts5_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("toolbus.knowledge.index._SCHEMA", "CREATE VIRTUAL TABLE terms USING absent (body)")
+    with pytest.raises(UsageError, match=r"no such module.*SQLite with FTS5"):
+        Index(tmp_path, "")
 
 
 async def test_reading_on_and_narrowing(notes):

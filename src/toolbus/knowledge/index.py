@@ -1,10 +1,12 @@
 """The passages of the files in SQLite, with full-text search. It holds nothing that cannot be read again."""
 
 import hashlib
+import math
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from toolbus.protocol.errors import UsageError
 from toolbus.text.tokenizer import is_ideographic, keywords, tokens
 
 MAX_TERMS = 64
+FEW = 1000  # This many passages are quick to score.
 
 Found = tuple[str, int, Section]  # A source, the number of a passage in it, and the passage.
 
@@ -26,15 +29,18 @@ _SCHEMA = """
         UNIQUE (source, number)
     );
     CREATE VIRTUAL TABLE IF NOT EXISTS terms USING fts5 (heading, body, tokenize = ascii);
+    CREATE VIRTUAL TABLE IF NOT EXISTS vocabulary USING fts5vocab (terms, row);
 """
 _COLUMNS = "source, number, title, text, line"
 _SEARCH = f"""
-    SELECT {_COLUMNS} FROM passages JOIN (
+    SELECT {_COLUMNS}, -score FROM passages JOIN (
         SELECT rowid, bm25(terms, 3, 1) AS score FROM terms
-        WHERE terms MATCH :match AND (:within = '' OR +rowid IN (
+        WHERE terms MATCH :match
+        AND (:needed = :match OR +rowid IN (SELECT rowid FROM terms WHERE terms MATCH :needed))
+        AND (:within = '' OR +rowid IN (
             SELECT id FROM passages WHERE source = :within OR source > :within || '/' AND source < :within || '0'
         ))
-        ORDER BY score LIMIT :limit
+        ORDER BY score, rowid LIMIT :limit
     ) AS best ON id = best.rowid ORDER BY score, source, number
 """
 
@@ -73,8 +79,10 @@ class Index:
             yield
 
     def forget(self, source: str) -> None:
-        self._writer.execute("DELETE FROM terms WHERE rowid IN (SELECT id FROM passages WHERE source = ?)", [source])
-        self._writer.execute("DELETE FROM passages WHERE source = ?", [source])
+        # Row by row: a statement that may change several makes FTS5 write out the terms it is gathering in memory.
+        ids = self._writer.execute("SELECT id FROM passages WHERE source = ?", [source]).fetchall()
+        self._writer.executemany("DELETE FROM terms WHERE rowid = ?", ids)
+        self._writer.executemany("DELETE FROM passages WHERE id = ?", ids)
         self._writer.execute("DELETE FROM files WHERE source = ?", [source])
 
     def put(self, source: str, stamp: str, passages: Iterable[Section], problem: str | None = None) -> None:
@@ -98,28 +106,49 @@ class Index:
         return _found(self._rows(query, [source, min(first, 2**31), count]))
 
     def search(self, query: str, limit: int, within: str) -> list[Found]:
-        for match in _matches(query):
-            if rows := self._rows(_SEARCH, {"match": match, "limit": limit, "within": within}):
-                return _found(rows)
-        return []
+        terms = list(dict.fromkeys(keywords(query) or tokens(query)))
+        characters = [term for term in terms if len(term) == 1 and is_ideographic(term)]
+        # Half of a Chinese word says little: 量子 should not find every 子. Its halves count only if all of them occur.
+        halves = {half for term in terms if len(term) == 2 and set(term) <= set(characters) for half in term}
+
+        def best(match: str, needed: str) -> list[Any]:
+            return self._rows(_SEARCH, {"match": match, "needed": needed, "limit": limit, "within": within})
+
+        rows = self._with_any([term for term in terms if term not in halves][:MAX_TERMS], limit, best)
+        if not rows and characters:
+            rows = best(every := _joined("AND", characters[:MAX_TERMS]), every)
+        return _found(row[:-1] for row in rows)
+
+    def _with_any(self, terms: list[str], limit: int, best: Callable[[str, str], list[Any]]) -> list[Any]:
+        """The best rows with any of the terms. Scoring is the cost, so those that cannot win are not scored."""
+        marks = ", ".join("?" * len(terms))
+        counts = dict(self._rows(f"SELECT term, doc FROM vocabulary WHERE term IN ({marks}) ORDER BY doc", terms))
+        if not (terms := list(counts)):
+            return []
+        [(total,)] = self._rows("SELECT count(*) FROM passages")
+        rare = max(sum(count <= FEW for count in accumulate(counts.values())), 1)
+        rows = best(match := _joined("OR", terms), _joined("OR", terms[:rare]))
+        # A passage with none of the rarest terms can win only if the others could add up to the last row's score.
+        bar = rows[-1][-1] if len(rows) == limit else 0
+        needed = sum(most >= bar for most in accumulate(_most(counts[term], total) for term in reversed(terms)))
+        return best(match, _joined("OR", terms[:needed])) if needed > rare else rows
 
     def _rows(self, query: str, values: Any = ()) -> list[Any]:
         with self._reading:
             return self._reader.execute(query, values).fetchall()
 
 
-def _matches(query: str) -> Iterator[str]:
-    """FTS5 expressions to try in turn. Each term is quoted, so nothing in a query is syntax."""
-    terms = list(dict.fromkeys(keywords(query) or tokens(query)))
-    characters = [term for term in terms if len(term) == 1 and is_ideographic(term)]
-    # Half of a Chinese word says little: 量子 should not find every 子. Its halves count only if all of them occur.
-    halves = {half for term in terms if len(term) == 2 and set(term) <= set(characters) for half in term}
-    for operator, chosen in ((" OR ", [term for term in terms if term not in halves]), (" AND ", characters)):
-        if chosen:
-            yield operator.join(f'"{term}"' for term in chosen[:MAX_TERMS])
+def _joined(operator: str, terms: list[str]) -> str:
+    """An FTS5 expression. Each term is quoted and holds no quote, so nothing in a query is syntax."""
+    return f" {operator} ".join(f'"{term}"' for term in terms)
 
 
-def _found(rows: list[Any]) -> list[Found]:
+def _most(count: int, total: int) -> float:
+    """The most that a term of `count` passages adds in FTS5's bm25: k1 + 1 times its IDF, which has a floor."""
+    return 2.2 * max(math.log((max(total - count, 0) + 0.5) / (count + 0.5)), 1e-6)
+
+
+def _found(rows: Iterable[Any]) -> list[Found]:
     return [(source, number, Section(*passage)) for source, number, *passage in rows]
 
 

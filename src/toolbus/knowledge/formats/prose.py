@@ -9,10 +9,10 @@ MAX_PASSAGE = 1500
 MAX_TITLE = 300
 
 _BLOCK = re.compile(
-    r"""\A---[ \t]*\n(?s:.{0,4000}?)\n---[ \t]*$
-      | ^[ \t]*(?P<fence>`{3,}+(?![^\n]*`)|~{3,}+)(?s:.*?)(?:^[ \t]*(?P=fence)|\Z)
-      | ^[ ]{0,3}(?P<hashes>\#{1,6})[ \t\xa0\u3000]+(?P<heading>.+)
-      | ^(?P<underlined>\w.*)\n(?P<rule>={3,}|-{3,})[ \t]*$""",
+    r"""^(?: \A---[ \t]*\n(?s:.{0,4000}?)\n---[ \t]*$
+      | [ \t]*(?P<fence>`{3,}+(?![^\n]*`)|~{3,}+)(?s:.*?)(?:^[ \t]*(?P=fence)|\Z)
+      | [ ]{0,3}(?P<hashes>\#{1,6})[ \t\xa0\u3000]+(?P<heading>.+)
+      | (?P<underlined>\w.*)\n(?P<rule>={3,}|-{3,})[ \t]*$ )""",
     re.VERBOSE | re.MULTILINE,
 )
 # Where a passage had best end: after a paragraph, a line, a sentence, a clause or a word.
