@@ -131,6 +131,7 @@ ADA = {"fullName": "Ada L", "friends": []}
         (Point, {"x": 1, "y": 2}, Point(1.0, 2.0)),
         (Tree, {"value": 1, "children": [{"value": 2, "children": []}]}, Tree(1, [Tree(2)])),
         (Person, ADA | {"friends": [ADA]}, Person(fullName="Ada L", friends=[Person(**ADA)])),
+        (tuple[Person, ...], [ADA], (Person(**ADA),)),
         (Team, {"captain": ADA, "colour": "red"}, Team(Person(**ADA), Colour.RED)),
         (HttpUrl, "https://a.example/", HttpUrl("https://a.example/")),
         (Annotated[int, Field(ge=1)], 1, 1),
@@ -159,6 +160,7 @@ async def test_a_value_arrives_as_its_type_and_returns_as_it_came(hint, sent, va
         (set[Any], [[1]], "x: "),
         (Tree, {"value": 1, "children": [{"valeu": 2}]}, "x.children.0"),
         (Person, {"fullName": "Ada"}, "give both names"),
+        (list[Person], [ADA, {"fullName": "Ada"}], "x: 1: fullName: "),
         (Annotated[int, {"minimum": 1}], 0, "minimum"),
         (Annotated[int, Field(ge=1)], 0, "minimum"),
     ],
@@ -176,6 +178,35 @@ async def test_any_tree_arrives_unchanged(tree):
     async with (server := echoing(Tree)).client() as client:
         answer = await client.call("echo", x=tree)
     assert server.received == tree and json.loads(answer.text) == answer.data
+
+
+class Reading(BaseModel):
+    the_value: float = Field(serialization_alias="value")
+
+
+cells = st.none() | st.integers() | st.floats() | st.dates() | st.sampled_from([Colour.RED, Cat(9), [1.5], 10**400])
+rows = [
+    cells,
+    st.floats(),
+    st.fixed_dictionaries({"b": cells, "a": st.floats()}),
+    st.dictionaries(st.sampled_from(["a", "b", 1]), cells, min_size=2),
+    st.builds(Tree, cells, st.lists(st.builds(Cat, cells), max_size=2)),
+    st.builds(Reading, the_value=st.floats()),
+]
+
+
+@given(st.one_of([st.lists(row, min_size=8, max_size=12) for row in rows]), st.sampled_from([1, 150]))
+def test_a_long_list_is_sent_as_its_items_would_be_one_by_one(items, times):
+    alone = [result(data=[item]).data[0] for item in items]
+    assert json.dumps(result(data=items * times).data, allow_nan=False) == json.dumps(alone * times)
+
+
+def test_a_result_does_not_change_with_what_it_was_made_from():
+    kept = [{"tags": ["a"], "count": 1} for _ in range(10)]
+    sent = result(data=kept)
+    kept[0]["tags"].clear()
+    kept[1]["count"] = 2
+    assert sent.data == [{"tags": ["a"], "count": 1}] * 10
 
 
 @pytest.mark.parametrize(
@@ -262,6 +293,7 @@ def text(words):
         ({"a": float("nan")}, {"content": [text('{"a":null}')], "structuredContent": {"a": None}}),
         (Text("hi", priority=1), {"content": [text("hi") | {"annotations": {"priority": 1}}]}),
         (Image(b"\xff\xd8\xff"), {"content": [{"type": "image", "data": "/9j/", "mimeType": "image/jpeg"}]}),
+        (Audio(b"fLaC"), {"content": [{"type": "audio", "data": "ZkxhQw==", "mimeType": "audio/flac"}]}),
         (["a", Audio(b"abc")], {"content": [text("a"), {"type": "audio", "data": "YWJj", "mimeType": "audio/wav"}]}),
         (Link("a://b", "b"), {"content": [{"type": "resource_link", "uri": "a://b", "name": "b"}]}),
         (

@@ -1,15 +1,25 @@
 """What a function may return, and how each kind becomes a result."""
 
 import os
+import re
 from base64 import b64encode
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from toolbus.protocol.results import Result
+from toolbus.protocol.errors import UsageError
+from toolbus.protocol.results import Result, text_result
 from toolbus.protocol.wire import Json, encode
 from toolbus.server.kit.values import package_of, plain
 
-_MAGIC = {b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif", b"ID3": "audio/mpeg", b"OggS": "audio/ogg"}
+_MAGIC = {
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8",
+    "image/webp": rb"(?s)RIFF....WEBP",
+    "image/svg+xml": rb"\s*<(svg|\?xml)",
+    "audio/mpeg": rb"ID3|\xff[\xe3\xf2\xf3\xfa\xfb]",
+    "audio/ogg": rb"OggS",
+    "audio/flac": rb"fLaC",
+}
 _SDK_BLOCKS = ("TextContent", "ImageContent", "AudioContent", "ResourceLink", "EmbeddedResource")
 
 
@@ -36,7 +46,7 @@ class _Media(Block):
     def __init__(self, data: bytes | str | os.PathLike[str], mime_type: str | None = None, **annotations: Any) -> None:
         if isinstance(data, str | os.PathLike):
             mime_type, data = mime_type or mime_type_of(data), Path(data).read_bytes()
-        mime_type = mime_type or next((kind for start, kind in _MAGIC.items() if data.startswith(start)), self._usual)
+        mime_type = mime_type or next((kind for kind, start in _MAGIC.items() if re.match(start, data)), self._usual)
         kind = self._usual.partition("/")[0]
         super().__init__(annotations, type=kind, data=b64encode(data).decode(), mimeType=mime_type)
 
@@ -74,6 +84,8 @@ class Message:
     """One turn of a prompt, or of a conversation to sample from."""
 
     def __init__(self, content: Any, role: Literal["user", "assistant"] = "user") -> None:
+        if role not in ("user", "assistant"):  # A client would refuse the whole prompt.
+            raise UsageError(f"A message's role is 'user' or 'assistant'. MCP has no {role!r}.")
         self.json = {"role": role, "content": _block(content)}
 
 
@@ -111,8 +123,11 @@ def as_sent(value: Any) -> Any:
 def _block(value: Any) -> Json:
     if _is_block(type(value)):
         return value.json if isinstance(value, Block) else dict(as_sent(value))
-    value = plain(value)
-    return {"type": "text", "text": value if type(value) is str else encode(value).decode()}
+    return {"type": "text", "text": as_text(plain(value))}
+
+
+def as_text(data: Any) -> str:
+    return data if type(data) is str else encode(data).decode()
 
 
 def result(*content: Any, data: Any = None, is_error: bool = False, meta: Json | None = None) -> Result:
@@ -124,15 +139,14 @@ def result(*content: Any, data: Any = None, is_error: bool = False, meta: Json |
 def tool_result(value: Any, structured: bool) -> Json:
     """`structured`: the tool has an output schema. Without one, only an object is also sent as data."""
     if type(value) is str and not structured:
-        return {"content": [{"type": "text", "text": value}]}
+        return text_result(value)
     if _is_result(type(value)):
         return dict(as_sent(value))
     if value is None or _is_block(type(value)):
         return {"content": [] if value is None else [_block(value)]}
     if isinstance(value, list | tuple) and any(map(_is_block, {*map(type, value)})):
         return {"content": [_block(each) for each in value]}
-    data = plain(value)
-    text = {"content": [{"type": "text", "text": data if type(data) is str else encode(data).decode()}]}
+    text = text_result(as_text(data := plain(value)))
     return text | {"structuredContent": data} if structured or type(data) is dict else text
 
 

@@ -85,7 +85,7 @@ class Shapes:
         if kind is tuple and args and args[-1] is not ...:
             return self._tuple([self.of(each) for each in args])
         if kind in _ARRAYS:
-            return _array(_ARRAYS[kind], self.of(args[0] if args else Any))
+            return self._array(_ARRAYS[kind], args[0] if args else Any)
         raise UsageError(f"{kind.__name__} has no JSON Schema")
 
     def record(self, fields: Iterable[Field], others: bool = False) -> Shape:
@@ -171,6 +171,16 @@ class Shapes:
         key, item = keys.load or _same, values.load or _same
         return Shape(schema, lambda value: {key(from_text(keys.schema, name)): item(value[name]) for name in value})
 
+    def _array(self, kind: type, hint: Any) -> Shape:
+        items, load = self.of(hint)
+        schema, ready = {"type": "array", "items": items}, {UNCHANGED.get(load)}
+        if load is None:
+            return Shape(schema, None if kind is list else kind)
+        if is_pydantic(hint):  # One call for all of them takes half the time.
+            adapter = cache(lambda: _adapter(list[hint]))
+            return Shape(schema, lambda value: kind(_load_with_pydantic(adapter(), value)))
+        return Shape(schema, lambda value: kind(value if ready.issuperset(map(type, value)) else map(load, value)))
+
     def _tuple(self, items: list[Shape]) -> Shape:
         size = {"minItems": len(items), "maxItems": len(items)}
         schema = {"type": "array", "prefixItems": [item.schema for item in items], **size}
@@ -178,24 +188,29 @@ class Shapes:
         return Shape(schema, lambda value: tuple(load(each) for load, each in zip(loads, value, strict=True)))
 
     def _pydantic(self, hint: Any) -> Shape:
-        from pydantic import TypeAdapter, ValidationError
-
-        adapter: TypeAdapter[Any] = TypeAdapter(hint)
-        mode: Any = "serialization" if self._output else "validation"
+        adapter, mode = _adapter(hint), "serialization" if self._output else "validation"
         schema, suffix = adapter.json_schema(mode=mode), ""
         if any(self._definitions.get(name, own) != own for name, own in schema.get("$defs", {}).items()):
             suffix = str(len(self._definitions))
             schema = adapter.json_schema(mode=mode, ref_template=f"#/$defs/{{model}}{suffix}")
         self._definitions.update({name + suffix: own for name, own in schema.pop("$defs", {}).items()})
+        return Shape(schema, partial(_load_with_pydantic, adapter))
 
-        def load(value: Any) -> Any:
-            try:
-                return adapter.validate_json(encode(value))
-            except ValidationError as error:
-                problems = (": ".join([*map(str, each["loc"]), each["msg"]]) for each in error.errors()[:5])
-                raise ValueError("; ".join(problems)) from None
 
-        return Shape(schema, load)
+def _adapter(hint: Any) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(hint)
+
+
+def _load_with_pydantic(adapter: Any, value: Any) -> Any:
+    from pydantic import ValidationError
+
+    try:
+        return adapter.validate_json(encode(value))
+    except ValidationError as error:
+        problems = (": ".join([*map(str, each["loc"]), each["msg"]]) for each in error.errors()[:5])
+        raise ValueError("; ".join(problems)) from None
 
 
 def from_text(schema: Json, text: Any) -> Any:
@@ -225,14 +240,6 @@ def _choice(options: Iterable[Any]) -> Shape:
     kinds = {_JSON_TYPES.get(type(value)) for value in values}
     schema = ({"type": kinds.pop()} if len(kinds) == 1 and None not in kinds else {}) | {"enum": values}
     return Shape(schema, lambda value: options[values.index(value)])
-
-
-def _array(kind: type, item: Shape) -> Shape:
-    schema, load = {"type": "array", "items": item.schema}, item.load
-    if load is None:
-        return Shape(schema, None if kind is list else kind)
-    ready = {UNCHANGED.get(load)}
-    return Shape(schema, lambda value: kind(value if ready.issuperset(map(type, value)) else map(load, value)))
 
 
 def _load_fields(loads: list[tuple[str, Load, type | None]], value: Json) -> Json:

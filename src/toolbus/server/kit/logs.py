@@ -32,7 +32,8 @@ def log_requests(handle: Handler) -> Handler:
             outcome = spans.outcome_of(error)
             raise
         finally:
-            took, size = _since(start), result and len(encode(result))
+            # A tool's structured content mostly repeats its text, and writing it again would be a quarter of the call.
+            took, size = _since(start), result and len(encode(result.get("content", result)))
             payloads = {"params": request.params, "result": result} if log.verbose else {}
             log.write(request.method[:LONGEST_NAME], **about, outcome=outcome, ms=took, size=size, **payloads)
 

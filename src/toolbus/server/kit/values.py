@@ -3,12 +3,13 @@
 import dataclasses
 import sys
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
 from math import isfinite
+from operator import attrgetter, itemgetter
 from pathlib import PurePath
 from typing import Any
 
@@ -18,6 +19,7 @@ Load = Callable[[Any], Any]  # From JSON that fits a schema to the value. Raises
 
 _AS_THEY_ARE = frozenset({str, int, bool, type(None)})
 _MOST_DIGITS = 4000
+_FEW, _BATCH = 8, 1000  # Rows that are worth taking by column; as many as stay in the processor's cache meanwhile.
 # By name, so that their modules need not be imported. Each is made from its `str`.
 _FORMATS = {"UUID": "uuid", "IPv4Address": "ipv4", "IPv6Address": "ipv6"}
 
@@ -72,29 +74,77 @@ def is_pydantic(thing: Any) -> bool:
 
 
 def plain(value: Any) -> Any:
-    """The value as JSON's own types. Raises `TypeError` for what has no such form."""
+    """A copy of the value in JSON's own types. Raises `TypeError` for what has no such form."""
     kind: Any = type(value)
-    if kind is dict:
-        return _plain_object(value)
-    if kind is list:
-        return [item if type(item) in _AS_THEY_ARE else plain(item) for item in value]
     if kind in _AS_THEY_ARE:
         return value
+    if kind is dict:
+        return {
+            key if type(key) is str else str(plain(key)): item if type(item) in _AS_THEY_ARE else plain(item)
+            for key, item in value.items()
+        }
+    if kind is list:
+        return _plain_list(value)
     if isinstance(value, float):
         return float(value) if isfinite(value) else None
     if (names := _dataclass_fields(kind)) is not None:
-        return _plain_object({name: getattr(value, name) for name in names})
+        return {name: plain(getattr(value, name)) for name in names}
     if kind is Decimal:
         return value if value.is_finite() else None
     return plain(_simpler(value))
 
 
-def _plain_object(value: dict[Any, Any]) -> Json:
-    """Rows are many, and mostly plain already: those are copied whole."""
-    for key, item in value.items():
-        if type(key) is not str or not (type(item) in _AS_THEY_ARE or (type(item) is float and isfinite(item))):
-            return {key if type(key) is str else str(plain(key)): plain(item) for key, item in value.items()}
-    return value.copy()
+def _plain_list(items: list[Any]) -> list[Any]:
+    """A long list mostly holds things of one kind, and is then taken a column at a time, in Python's own loops."""
+    if _are_plain(items, kinds := {*map(type, items)}):
+        return items.copy()
+    if len(items) > _BATCH:
+        return [item for at in range(0, len(items), _BATCH) for item in _plain_list(items[at : at + _BATCH])]
+    if len(items) >= _FEW and len(kinds) == 1:
+        kind: Any = kinds.pop()
+        if kind is dict and (names := _shared_keys(items)):
+            return _by_column([*map(dict.copy, items)], names)
+        if names := _dataclass_fields(kind):
+            return _by_column(_rows(items, names), names)
+        if hasattr(kind, "__pydantic_fields__") and package_of(kind) != "fastmcp":
+            return _plain_list(_from_pydantic(items))
+    return [*map(plain, items)]
+
+
+def _are_plain(items: list[Any], kinds: set[type]) -> bool:
+    if kinds - _AS_THEY_ARE != {float}:
+        return kinds <= _AS_THEY_ARE
+    return isfinite(sum(items if len(kinds) == 1 else filter(float.__instancecheck__, items)))
+
+
+def _shared_keys(rows: list[Json]) -> list[str] | None:
+    """The keys, if every row has the same ones and they are strings."""
+    keys = set().union(*rows)
+    return [*keys] if {*map(type, keys)} == {str} and min(map(len, rows)) == len(keys) else None
+
+
+def _rows(instances: list[Any], names: list[str]) -> list[Json]:
+    rows: list[Json] = [{} for _ in instances]
+    for name in names:
+        _fill(rows, name, map(attrgetter(name), instances))
+    return rows
+
+
+def _by_column(rows: list[Json], names: list[str]) -> list[Json]:
+    for name in names:
+        if not _are_plain(column := [*map(itemgetter(name), rows)], {*map(type, column)}):
+            _fill(rows, name, _plain_list(column))
+    return rows
+
+
+def _fill(rows: list[Json], name: str, column: Iterable[Any]) -> None:
+    for row, item in zip(rows, column, strict=True):
+        row[name] = item
+
+
+def _from_pydantic(value: Any) -> Any:
+    """Not yet plain: it leaves NaN as it is."""
+    return sys.modules["pydantic_core"].to_jsonable_python(value, by_alias=True, fallback=str)
 
 
 @lru_cache(1024)
@@ -110,7 +160,7 @@ def _simpler(value: Any) -> Any:
     if package_of(type(value)) == "fastmcp":  # As data, its error result would pass for a success.
         raise TypeError(f"FastMCP's {type(value).__name__} cannot be sent. Use its like from toolbus.server.kit.")
     if is_pydantic(type(value)) and "pydantic_core" in sys.modules:
-        return sys.modules["pydantic_core"].to_jsonable_python(value, by_alias=True, fallback=str)
+        return _from_pydantic(value)
     if isinstance(value, bytes | bytearray):
         return b64encode(value).decode()
     if isinstance(value, date | time):
