@@ -3,7 +3,8 @@
 import asyncio
 import json
 import logging
-from typing import Literal
+from functools import partial
+from typing import Annotated, Literal
 
 import pytest
 from support import until
@@ -125,6 +126,26 @@ async def test_prompts_and_their_completion(server):
         assert await client.complete("tour", "city", "B") == []
         with pytest.raises(McpError, match="country"):
             await client.prompt("tour")
+
+
+async def test_what_a_completion_is_given_is_checked(server):
+    server.add_resource("files://{shelf}/{+path}", lambda shelf, path: "read")
+
+    @server.completion("files://{shelf}/{+path}", "path")
+    def paths(value: str, shelf: Annotated[int, {"maximum": 9}]):
+        return (f"{value}{number}" for number in range(100 + shelf))
+
+    async with server.client() as client:
+        complete = partial(client.complete, "files://{shelf}/{+path}", "path")
+        assert len(await complete("a/", shelf="0")) == len(await complete("a/", shelf="1")) == 100
+        assert await complete("../", shelf="1") == await complete("a/", shelf="") == []
+        with pytest.raises(McpError, match="maximum"):
+            await complete("a/", shelf="10")
+
+
+def test_a_message_has_only_the_protocols_roles():
+    with pytest.raises(UsageError, match="MCP has no 'system'"):
+        Message("Be brief.", "system")
 
 
 SHORTEN = {"function": "textwrap:shorten", "input_schema": {"type": "object"}}

@@ -28,13 +28,11 @@ from toolbus.protocol.sweep import Sweep
 from toolbus.protocol.wire import Json
 from toolbus.server.kit.content import present
 from toolbus.server.kit.context import Context
-from toolbus.server.kit.hints import from_text
 from toolbus.server.kit.items import Item, Resource, Tool
 from toolbus.server.kit.logs import log_requests
 from toolbus.server.kit.registry import Registry
 
 PAGE = 1000
-MOST_COMPLETIONS = 100  # The protocol's limit.
 M = TypeVar("M", bound=Middleware)
 
 
@@ -146,20 +144,4 @@ class Answers(Registry):
         kind, field = (PROMPT, "name") if ref.get("type") == "ref/prompt" else (TEMPLATE, "uri")
         key, name, typed = string_param(ref, field), string_param(argument, "name"), string_param(argument, "value")
         item: Item = self._find(RESOURCE if kind is TEMPLATE and key in self._items[RESOURCE] else kind, key, ctx)
-        if (completer := item.completers.get(name)) is None or completer.signature is None:
-            return _completion(each for each in item.choices(name) if each.lower().startswith(typed.lower()))
-        known = object_param(object_param(params, "context"), "arguments") | {"value": typed}
-        takes = completer.signature.schema
-        if not known.keys() >= set(takes.get("required", ())):
-            return _completion(())  # It depends on an argument that is not filled in yet.
-        given = {name: from_text(schema, known[name]) for name, schema in takes["properties"].items() if name in known}
-        try:
-            return await completer.call(given, ctx, _completion)
-        except ToolError as error:
-            raise McpError(INVALID_PARAMS, str(error)) from None
-
-
-def _completion(found: Iterable[object] | None) -> Json:
-    values = [str(each) for each in found or ()]
-    more = len(values) > MOST_COMPLETIONS
-    return {"completion": {"values": values[:MOST_COMPLETIONS], "total": len(values), "hasMore": more}}
+        return await item.complete(name, typed, object_param(object_param(params, "context"), "arguments"), ctx)

@@ -21,8 +21,8 @@ from toolbus.protocol.revisions import PROMPT, RESOURCE, TEMPLATE, TOOL, Kind
 from toolbus.protocol.schema import Schema
 from toolbus.protocol.templates import UriTemplate
 from toolbus.protocol.units import seconds
-from toolbus.protocol.wire import Json, encode
-from toolbus.server.kit.content import Embedded, as_sent, contents, messages, present, tool_result
+from toolbus.protocol.wire import Json
+from toolbus.server.kit.content import Embedded, as_sent, as_text, contents, messages, present, tool_result
 from toolbus.server.kit.context import Context
 from toolbus.server.kit.function import Function
 from toolbus.server.kit.hints import from_text
@@ -32,6 +32,7 @@ from toolbus.telemetry.errors import reported
 from toolbus.telemetry.logs import log
 
 Target = Callable[..., Any] | str
+MOST_COMPLETIONS = 100  # The protocol's limit.
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 _LEAVES_ITS_FOLDER = re.compile(r"^[/\\]|^[A-Za-z]:[/\\]|(^|[/\\])\.\.($|[/\\])|\0")
 _HINTS = {
@@ -97,7 +98,7 @@ class Item:
             raise UsageError(f"{target!r} has no name of its own. Give it one with name=.")
         self.enabled: bool = options.get("enabled", True)
         self.tags, self.needs = _words(options.get("tags")), _words(options.get("needs"))
-        self.completers: dict[str, Function] = {}
+        self.completers: dict[str, Completer] = {}
         self._when = options.get("when")
         self.conditional = bool(self._when or self.needs)
         try:
@@ -152,26 +153,50 @@ class Item:
             message = f"{self.name} needs a client that supports {' and '.join(missing)}."
             raise McpError(MISSING_CAPABILITY, message, {"requiredCapabilities": {name: {} for name in missing}})
 
-    async def _call_with_text(self, texts: Json, ctx: Context, finish: Callable[[Any], Json]) -> Json:
-        """Only a tool has a result that can say "error", so here a `ToolError` is the peer's to read."""
-        self._require(ctx)
+    def _from_texts(self, texts: Json) -> Json:
         known = self.input["properties"]
         arguments = {name: from_text(known.get(name, {}), text) for name, text in texts.items()}
         # A form sends a field that was left blank as "", which is no number and no choice.
         for name in [name for name, text in texts.items() if text == "" and name in known]:
             if not Schema(known[name] | {"$defs": self.input.get("$defs", {})}).accepts(""):
                 del arguments[name]
+        return arguments
+
+    async def _call_with_text(self, texts: Json, ctx: Context, finish: Callable[[Any], Json]) -> Json:
+        """Only a tool has a result that can say "error", so here a `ToolError` is the peer's to read."""
+        self._require(ctx)
+        arguments = self._from_texts(texts)
         try:
             self._schema.check_arguments(self.name, arguments)
             return await self.function.call(arguments, ctx, finish)
         except ToolError as error:
             raise McpError(INVALID_PARAMS, str(error)) from None
 
-    def choices(self, argument: str) -> list[str]:
-        """The values that an argument's type allows, if it is an enum or a literal."""
-        schema = self.input.get("properties", {}).get(argument, {})
+    async def complete(self, argument: str, typed: str, others: Json, ctx: Context) -> Json:
+        """With no function to ask, the suggestions are the values of an enum or a literal."""
+        if completer := self.completers.get(argument):
+            return await completer.suggest(others | {"value": typed}, ctx)
+        schema = self.input["properties"].get(argument, {})
         values = (value for arm in schema.get("anyOf", [schema]) for value in arm.get("enum", ()))
-        return [value if isinstance(value, str) else encode(value).decode() for value in values]
+        return _completion(text for text in map(as_text, values) if text.lower().startswith(typed.lower()))
+
+
+class Completer(Item):
+    """Suggests values for one argument of a prompt or a template. It is never listed."""
+
+    kind = PROMPT
+
+    async def suggest(self, known: Json, ctx: Context) -> Json:
+        given = {name: known[name] for name in self.input["properties"] if name in known}
+        if not self._from_texts(given).keys() >= set(self.input.get("required", ())):
+            return _completion(())  # It depends on an argument that is not filled in yet.
+        return await self._call_with_text(given, ctx, _completion)
+
+
+def _completion(found: Iterable[object] | None) -> Json:
+    values = [str(each) for each in found or ()]
+    more = len(values) > MOST_COMPLETIONS
+    return {"completion": {"values": values[:MOST_COMPLETIONS], "total": len(values), "hasMore": more}}
 
 
 def _concurrency(options: Json) -> int | None:
@@ -255,8 +280,17 @@ class Resource(Item):
             for name in names - self.input["properties"].keys():
                 raise UsageError(f"{uri} has {{{name}}}, but {self.name}() has no such parameter.")
 
+    def _escapes(self, values: Iterable[object]) -> bool:
+        return not self._any_path and any(_LEAVES_ITS_FOLDER.search(str(value)) for value in values)
+
+    async def complete(self, argument: str, typed: str, others: Json, ctx: Context) -> Json:
+        """What could not be read is not looked for either: suggestions are often a folder's listing."""
+        if self._escapes([typed, *others.values()]):
+            return _completion(())
+        return await super().complete(argument, typed, others, ctx)
+
     async def read(self, uri: str, variables: Json, ctx: Context) -> Json:
-        if not self._any_path and any(map(_LEAVES_ITS_FOLDER.search, variables.values())):
+        if self._escapes(variables.values()):
             raise McpError(INVALID_PARAMS, "A part of this URI is an absolute path, or climbs with '..'.")
 
         def finish(value: Any) -> Json:

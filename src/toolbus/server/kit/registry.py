@@ -9,8 +9,8 @@ from toolbus.protocol.errors import UsageError, did_you_mean
 from toolbus.protocol.listeners import Listeners
 from toolbus.protocol.revisions import KINDS, PROMPT, TEMPLATE, Kind
 from toolbus.protocol.wire import Json
-from toolbus.server.kit.function import Function
 from toolbus.server.kit.items import (
+    Completer,
     Item,
     Options,
     Prompt,
@@ -68,7 +68,8 @@ class Registry:
             for item in self._named(of, kinds=(PROMPT, TEMPLATE)):
                 if argument not in (known := item.input["properties"]):
                     raise UsageError(f"{of} has no argument {argument!r}.{did_you_mean(argument, known)}")
-                item.completers[argument] = Function(function, f"Completing {argument}", item.function.timeout, None)
+                options = {"name": f"Completing {argument}", "timeout": item.function.timeout}
+                item.completers[argument] = Completer(function, options)
             return function
 
         return add
