@@ -61,8 +61,8 @@ async def test_network_apps_and_peers(client):
     assert (await client.call("list_peers")).data == {"peers": [{"name": "Tablet", "network_id": "1a2b**9f"}]}
 
 
-async def test_logs_are_filtered_by_plain_text_and_may_quote_a_failure(client, phone):
-    first, second = (await client.call("get_logs", level="warning", contains="a.b (c) $HOME")).data["entries"]
+async def test_logs_are_read_and_may_quote_a_failure(client, phone):
+    first, second = (await client.call("get_logs", level="warning")).data["entries"]
     assert first == {
         "time": "04-19 17:02:14.735",
         "pid": 5394,
@@ -71,7 +71,45 @@ async def test_logs_are_filtered_by_plain_text_and_may_quote_a_failure(client, p
         "text": "saved: 你好",
     }
     assert second["text"] == "it said\n[Fail]Not match target founded"
-    assert phone.calls("hilog") == [["hilog", "-z", "100", "-L", "W,E,F", "-e", r"a\.b \(c\) \$HOME"]]
+    assert phone.calls("hilog") == [["hilog", "-z", "100", "-L", "W,E,F"]]
+
+
+LINES = [("net", "to a.example (c)"), ("net", "to aXexample"), ("^ui,2", "长" * 50), ("ui", "*")]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "flags", "kept"),
+    [
+        ({"contains": "to a", "tag": "net"}, ["100", "-T", "net", "-e", "to a"], [0, 1]),
+        ({"contains": "a.example (c)"}, ["65535", "-e", "example "], [0]),
+        ({"contains": "*"}, ["65535"], [3]),
+        ({"contains": "长" * 50}, ["65535", "-e", "长" * 31], [2]),
+        ({"tag": "^ui,2"}, ["65535"], [2]),
+        ({"tag": "n" * 32}, ["65535"], []),
+    ],
+)
+async def test_a_log_filter_is_plain_text_though_hilog_would_read_a_pattern(client, phone, wanted, flags, kept):
+    phone.says("hilog", "".join(f"04-19 17:02:14.735     1     1 I A03200/{tag}: {text}\n" for tag, text in LINES))
+    entries = (await client.call("get_logs", wanted)).data["entries"]
+    assert [(each["tag"], each["text"]) for each in entries] == [LINES[at] for at in kept]
+    assert phone.calls("hilog") == [["hilog", "-z", flags[0], "-L", "I,W,E,F", *flags[1:]]]
+
+
+async def test_a_battery_that_is_unknown_is_left_out(client, phone):
+    phone.says("hidumper", "capacity: 4294967295 \npresent: 1 ")
+    assert (await client.call("get_device_info")).data["battery"] is None
+
+
+async def test_a_recordings_screen_does_not_turn_the_real_one(client, phone):
+    panel = "powerStatus=POWER_STATUS_ON, render resolution=1080x1920"
+    phone.says("hidumper", f"{panel}\nBounds<L,T,W,H>: 0, 0, 1080, 1920,\nBounds<L,T,W,H>: 0, 0, 1920, 1080,")
+    assert (await client.call("get_device_info")).data["screen"]["width"] == 1080
+
+
+async def test_text_that_the_programs_code_page_lacks_is_refused(connect, phone, monkeypatch):
+    monkeypatch.setattr(link, "ARGUMENT_ENCODING", "cp1252")
+    assert "--hdc-port" in await error_of((await connect("program")).call("type_text", text="你好"))
+    assert not phone.calls("uitest", "uiInput")
 
 
 @both_eras
@@ -123,6 +161,7 @@ HDC_FAILURES = {
     "[Fail]Device not founded or connected\n": "offline",
     f"[Fail][E000002]{UNAUTHORIZED}": "Refused (unauthorized): the device does not trust",
     f"[Fail][E000003]{UNAUTHORIZED}": "declined",
+    "[Fail][E000006]:The current computer has not obtained the permission\n": "Refused (unauthorized)",
     "[Fail][E000004]:The communication channel is being established.\n": "in a few seconds",
     "[Fail][E000001]:The sdk hdc.exe version is too low, please upgrade\n": "newer SDK",
     "[Fail][E00C001]Operation restricted by the organization.\n": "administrator",
@@ -148,6 +187,7 @@ FAILED_START = "error: failed to start ability.\nError Code:"
     [
         ("start_app", NOTES, ("aa", f"{FAILED_START}10106102"), "Refused (locked): the screen is locked. Unlock"),
         ("start_app", NOTES, ("aa", f"{FAILED_START}10103001"), "Refused (permission)"),
+        ("start_app", NOTES, ("aa", f"{FAILED_START}10107102"), "Refused (permission)"),
         ("start_app", NOTES | {"ability": "Other"}, None, "no such app or ability"),
         ("start_app", {"uri": "odd://x"}, None, "No app on the device handles"),
         ("start_app", {"bundle": "com.none"}, None, "no app 'com.none'"),

@@ -113,6 +113,13 @@ async def test_an_empty_layout_does_not_show_that_an_element_is_gone(client, pho
     assert "empty layout" in (await client.call("get_layout")).text
 
 
+@pytest.mark.parametrize("depth", [200, 2000])
+async def test_a_deep_layout_is_read_or_refused_plainly(client, phone, depth):
+    phone.set(layout='{"children":[' * depth + '{"attributes":{"text":"Deep"}}' + "]}" * depth)
+    result = await client.call("get_layout")
+    assert ('"Deep"' in result.text, result.is_error) == (depth == 200, depth == 2000)
+
+
 async def test_the_edges_turn_with_the_screen(client, phone):
     phone.set(landscape="")
     assert not (await client.call("tap", at=[2700, 5])).is_error

@@ -87,7 +87,9 @@ class PlatformBridge:
         """The way across: an operation, within its time, with a result that any JSON reader keeps exact."""
         try:
             async with asyncio.timeout(self.timeout):
-                result = clean(await self.perform(operation, params))
+                result = await self.perform(operation, params)
+            if operation != "layout":  # Which is large, and is only ever passed on as text.
+                result = clean(result)
         except TimeoutError:
             doubt = " It may still have happened: look before repeating it." if operation not in READING else ""
             cause = f"The device did not finish {operation!r} within {self.timeout:g} s.{doubt}"
@@ -104,7 +106,7 @@ def clean(value: Any, key: str = "") -> Any:
     if isinstance(value, str | bool):
         return value
     if isinstance(value, dict):
-        return {name: each if type(each) is str else clean(each, str(name)) for name, each in value.items()}
+        return {name: clean(each, str(name)) for name, each in value.items()}
     if isinstance(value, list | tuple):
         return [clean(each, key) for each in value]
     if isinstance(value, int):

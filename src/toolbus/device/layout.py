@@ -1,22 +1,23 @@
 """A screen's layout, condensed to what a model needs, and the ways to point at one of its elements."""
 
-import hashlib
-import json
-import re
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from binascii import crc32
+from dataclasses import asdict, dataclass, fields
+from functools import lru_cache
+from itertools import repeat
+from json.encoder import encode_basestring as quoted
 from typing import Annotated
 
 from toolbus.device.bridge import DeviceError
 from toolbus.protocol.errors import did_you_mean
-from toolbus.protocol.wire import Json
+from toolbus.protocol.wire import Json, encode
 
 Box = tuple[int, int, int, int]  # Left, top, right, bottom.
 
 _FLAGS = ("clickable", "longClickable", "scrollable", "checkable", "checked", "selected", "focused")
+_STATES = (*_FLAGS, "enabled", "visible")
+_WORDS = ("type", "id", "key", "bounds", "text", "description", "hint", "bundleName", "abilityName", "pagePath")
 _FIELDS = ("TextInput", "TextArea", "Search", "SearchField", "RichEditor", "textField")
-_NUMBER = re.compile(r"-?\d{1,10}")
-_quoted = json.JSONEncoder(ensure_ascii=False).encode
+_PASSIVE = frozenset({"focused", "hidden", "disabled"})  # These alone do not make an element worth a line.
 _EVERYWHERE = (0, 0, 2**31, 2**31)
 _SHOWN = 10  # How many elements an error lists.
 
@@ -69,23 +70,28 @@ class Element:
 
     @property
     def matters(self) -> bool:
-        return bool(self.labels or self.window or {*self.flags} - {"focused", "hidden", "disabled"})
+        return bool(self.text or self.description or self.hint or self.window) or not _PASSIVE.issuperset(self.flags)
 
     def json(self) -> Json:
-        return {name: value for name, value in asdict(self).items() if value or name == "text"}
+        return {each.name: value for each in fields(self) if (value := getattr(self, each.name)) or each.name == "text"}
 
     def __str__(self) -> str:
         # Quoted, so that nothing an app shows can pass for a line of ours.
-        named = {
-            "": self.text,
-            "description=": self.description,
-            "hint=": self.hint,
-            "id=": self.id,
-            "app=": self.window,
-        }
-        quoted = (name + _quoted(value) for name, value in named.items() if value)
-        place = [] if "hidden" in self.flags else ["({},{})".format(*self.center)]
-        return " ".join([self.ref, *self.type.split(), *quoted, *place, *self.flags])
+        line = " ".join([self.ref, *self.type.split()])
+        if self.text:
+            line += f" {quoted(self.text)}"
+        if self.description:
+            line += f" description={quoted(self.description)}"
+        if self.hint:
+            line += f" hint={quoted(self.hint)}"
+        if self.id:
+            line += f" id={quoted(self.id)}"
+        if self.window:
+            line += f" app={quoted(self.window)}"
+        if "hidden" not in self.flags:
+            x, y = self.center
+            line += f" ({x},{y})"
+        return " ".join([line, *self.flags])
 
 
 class Layout:
@@ -98,6 +104,8 @@ class Layout:
             self._add(tree, _EVERYWHERE, 0, False)
         except (AttributeError, TypeError):
             raise DeviceError("The device's layout is not a tree of attributes and children.") from None
+        except RecursionError:
+            raise DeviceError("The device's layout is nested too deeply to read.") from None
 
     def _add(self, node: Json, view: Box, depth: int, disabled: bool) -> None:
         element = _element(node, view, disabled)
@@ -177,32 +185,43 @@ def listed(elements: list[Element]) -> str:
 def _element(node: Json, view: Box, disabled: bool) -> Element:
     """`view` is what shows of its parent. The label of a `disabled` parent takes no taps either."""
     given = node.get("attributes") or {}
-
-    def read(name: str) -> str:
-        if (value := given.get(name)) is None:
-            return ""
-        return value if type(value) is str else json.dumps(value)
-
-    left, top, right, bottom = [*map(int, _NUMBER.findall(read("bounds"))), 0, 0, 0, 0][:4]
-    box = max(left, view[0]), max(top, view[1]), min(right, view[2]), min(bottom, view[3])
-    kind, id = read("type"), read("id") or read("key")
-    states = {name: read(name) == "true" for name in _FLAGS} | {
-        "editable": kind in _FIELDS,
-        "disabled": disabled or read("enabled") == "false",
-        "hidden": read("visible") == "false" or box[0] >= box[2] or box[1] >= box[3],
-    }
+    words = [*map(given.get, _WORDS, repeat(""))]
+    if {*map(type, words)} != {str}:
+        words = [each if type(each) is str else "" if each is None else encode(each).decode() for each in words]
+    kind, id, key, bounds, text, description, hint, *window = words
+    box = _visible_part(bounds, view)
+    flags = _flags(kind in _FIELDS, disabled, box[0] >= box[2] or box[1] >= box[3], *map(given.get, _STATES))
     # A reference names what is there, not a place in a list, so it cannot come to mean another element.
     # What a field holds is left out: typing does not make it another field.
-    content = "" if states["editable"] else next(_texts(node), "")
-    ref = "e" + hashlib.sha256(ascii((kind, id, read("bounds"), content)).encode()).hexdigest()[:6]
-    window = " ".join(filter(None, map(read, ("bundleName", "abilityName", "pagePath"))))
-    flags = tuple(name for name, holds in states.items() if holds)
-    return Element(ref, kind, id, read("text"), read("description"), read("hint"), window, box, flags)
+    content = "" if "editable" in flags else _first_text(node)
+    ref = "e" + crc32(f"{kind}\0{id or key}\0{bounds}\0{content}".encode(errors="replace")).to_bytes(4).hex()[:6]
+    return Element(ref, kind, id or key, text, description, hint, " ".join(filter(None, window)), box, flags)
 
 
-def _texts(node: Json) -> Iterator[str]:
+def _visible_part(bounds: str, view: Box) -> Box:
+    """From "[left,top][right,bottom]"."""
+    try:
+        left, top, right, bottom = map(int, bounds.replace("][", ",").strip("[]").split(","))
+    except ValueError:
+        return 0, 0, 0, 0
+    if view[0] <= left and view[1] <= top and right <= view[2] and bottom <= view[3]:
+        return left, top, right, bottom
+    return max(left, view[0]), max(top, view[1]), min(right, view[2]), min(bottom, view[3])
+
+
+@lru_cache(256)
+def _flags(editable: bool, disabled: bool, clipped: bool, *states: object) -> tuple[str, ...]:
+    """A screen has few combinations of these. uitest writes "true" as a string, and a host may not."""
+    given = dict(zip(_STATES, states, strict=True))
+    holding = {name: given[name] in ("true", True) for name in _FLAGS} | {
+        "editable": editable,
+        "disabled": disabled or given["enabled"] in ("false", False),
+        "hidden": clipped or given["visible"] in ("false", False),
+    }
+    return tuple(name for name, holds in holding.items() if holds)
+
+
+def _first_text(node: Json) -> object:
     given = node.get("attributes") or {}
-    if text := given.get("text") or given.get("description"):
-        yield text
-    for child in node.get("children") or ():
-        yield from _texts(child)
+    own = given.get("text") or given.get("description")
+    return own or next(filter(None, map(_first_text, node.get("children") or ())), "")

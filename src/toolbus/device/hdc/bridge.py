@@ -24,6 +24,7 @@ _PROGRAMS = [*_OPERATIONS, "snapshot_display"]
 _SCREEN = ("hidumper", "-s", "RenderService", "-a", "screen"), ("hidumper", "-s", "DisplayManagerService", "-a", "-a")
 _TAPS = {"single": "click", "double": "doubleClick", "long": "longClick"}
 _NAMED_KEYS = {1: "Home", 2: "Back", 18: "Power"}
+_MOST_LINES = 65_535  # hilog counts them in 16 bits.
 _PROBE_PATIENCE = 5  # A device that hangs must not keep the others from being listed.
 
 
@@ -112,14 +113,18 @@ class HdcBridge(PlatformBridge):
 
     async def logs(self, device: str, lines: int, level: str, tag: str | None, contains: str | None) -> Json:
         letters = list(replies.LOG_LEVELS)[list(replies.LOG_LEVELS.values()).index(level) :]
-        # hilog takes a C++ regular expression, which refuses some of the escapes that `re.escape` makes.
-        pattern = contains and re.sub(r"[\\^$.*+?()[\]{}|]", r"\\\g<0>", contains)
-        options = _flags({"-z": lines, "-L": ",".join(letters), "-T": tag, "-e": pattern})
+        # hilog reads punctuation as patterns, differently in each version, and takes 31 bytes of tag and 127 of text.
+        # So it narrows the search by what is plain in them, and the rest is checked here.
+        word = max(re.findall(r"[\w :=/-]{1,31}", contains or ""), key=len, default=None)
+        plain_tag = tag if tag and len(tag.encode()) < 32 and not {",", "^"} & {*tag} else None
+        most = lines if (word, plain_tag) == (contains, tag) else _MOST_LINES
+        options = _flags({"-z": most, "-L": ",".join(letters), "-T": plain_tag, "-e": word})
         text = await self._expect(device, "", "hilog", *options)
         entries = replies.logs(text)
         if text.strip() and not entries:
             raise DeviceError(f"hilog printed no log lines, but: {text.strip()[:300]}")
-        return {"entries": entries[-lines:]}
+        kept = [each for each in entries if tag in (plain_tag, each["tag"]) and (contains or "") in each["text"]]
+        return {"entries": kept[-lines:]}
 
     async def layout(self, device: str) -> Json:
         text = await self._fetch(device, ("uitest", "dumpLayout", "-p"), "json", "DumpLayout saved to", "cat")

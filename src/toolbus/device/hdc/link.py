@@ -3,13 +3,17 @@
 import asyncio
 import os
 import shutil
+import sys
 import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Protocol
 
 from toolbus.device.bridge import DeviceError
 
 MAX_REPLY = 32 * 2**20
+# On Windows, hdc reads its arguments in the system's code page, where a missing character silently becomes "?".
+ARGUMENT_ENCODING = "mbcs" if sys.platform == "win32" else "utf-8"
 _BANNER, _KEY = 12, 32  # The sizes of the handshake's first two fields.
 # An editor or a desktop client seldom has the terminal's PATH.
 _SDK_VARIABLES = ("DEVECO_SDK_HOME", "HOS_SDK_HOME", "OHOS_SDK_HOME")
@@ -47,6 +51,11 @@ class ProgramLink:
         self._program = program
 
     async def send(self, device: str, *words: str) -> bytes:
+        try:
+            " ".join(words).encode(ARGUMENT_ENCODING)
+        except UnicodeEncodeError:
+            cause = "The hdc program cannot take this text: the system's code page lacks some of its characters."
+            raise DeviceError(cause, "Set hdc_port (--hdc-port), usually to 8710, to reach its server.") from None
         # A file, since a server that this client starts would inherit a pipe and hold it open for ever.
         with tempfile.TemporaryFile() as output:
             try:
@@ -93,13 +102,12 @@ class SocketLink:
                 " ".join(words).encode() + b"\0",
             ):
                 writer.write(len(frame).to_bytes(4) + frame)
-            reply = bytearray()
-            with suppress(asyncio.IncompleteReadError, ConnectionError):  # The reply ends when the server closes.
-                while True:
-                    size = int.from_bytes(await reader.readexactly(4))
-                    _check_size(len(reply) + size)
-                    reply += await reader.readexactly(size)
-            return bytes(reply)
+            received = bytearray()
+            with suppress(ConnectionError):
+                while chunk := await reader.read(2**20):  # The reply ends when the server closes.
+                    received += chunk
+                    _check_size(len(received))
+            return b"".join(_payloads(received))
         finally:
             writer.close()
 
@@ -109,6 +117,14 @@ class SocketLink:
             if _BANNER + _KEY <= size <= 1024 and (hello := await reader.readexactly(size)).startswith(b"OHOS HDC"):
                 return hello
         raise DeviceError(f"What listens on port {self._port} is not an hdc server.", "Correct hdc_port.")
+
+
+def _payloads(frames: bytearray) -> Iterator[bytearray]:
+    end = 0
+    while end < len(frames):
+        start = end + 4
+        end = start + int.from_bytes(frames[end:start])
+        yield frames[start:end]
 
 
 def _check_size(size: int) -> None:

@@ -17,7 +17,7 @@ PARAMETERS = {
 LOG_LEVELS = {"D": "debug", "I": "info", "W": "warning", "E": "error", "F": "fatal"}
 _CHARGING = {0: "discharging", 1: "charging", 2: "not charging", 3: "full"}
 _PLUGS = {1: "ac", 2: "usb", 3: "wireless"}
-_LOG_LINE = re.compile(r"(\d\d-\d\d [\d:.]+) +(\d{1,9}) +(\d+) ([DIWEF]) \w+/(.*?):(?: |$)(.*)")  # A tag may hold "::".
+_LOG_LINE = re.compile(r"(\d\d-\d\d [\d:.]+) +(\d{1,9}) +\d+ ([DIWEF]) +\w+/(.*?):(?: |$)(.*)")  # A tag may hold "::".
 
 
 def targets(text: str) -> dict[str, str]:
@@ -34,7 +34,8 @@ def identity(answers: list[str]) -> Json:
 
 
 def battery(text: str) -> Json | None:
-    if (percent := _number(text, "capacity")) is None or _number(text, "present") == 0:
+    percent = _number(text, "capacity")
+    if percent not in range(101) or _number(text, "present") == 0:  # Unknown is -1, which may be printed unsigned.
         return None
     tenths = _number(text, "temperature")
     return {
@@ -57,7 +58,8 @@ def screen(panels: str, displays: str) -> Json | None:
     if not found:
         return None
     on, width, height = max(found, key=lambda panel: panel[0])
-    if re.search(rf"(?m)^Bounds<L,T,W,H>:\s*\d+, \d+, {height}, {width}\b", displays):
+    held = re.search(rf"(?m)^Bounds<L,T,W,H>:\s*\d+, \d+, (?:{width}, {height}|({height}, {width}))\b", displays)
+    if held and held[1]:  # Only the first of this size: a recording's or a cast's own screen comes later.
         width, height = height, width
     density = re.search(r"(?m)^Density:\s*(\d+\.?\d*)", displays)
     return {"width": width, "height": height, "on": on, "density": float(density[1]) if density else None}
@@ -101,7 +103,7 @@ def logs(text: str) -> list[Json]:
     entries: list[Json] = []
     for line in text.split("\n"):
         if found := _LOG_LINE.match(line):
-            time, pid, _, level, tag, message = found.groups()
+            time, pid, level, tag, message = found.groups()
             entries.append({"time": time, "pid": int(pid), "level": LOG_LEVELS[level], "tag": tag, "text": message})
         elif entries and line:
             entries[-1]["text"] += f"\n{line}"

@@ -15,6 +15,7 @@ UNTRUSTED = "unauthorized", "the device does not trust this computer yet"
 _HDC_REFUSALS = {
     "E000002": UNTRUSTED,
     "E000003": ("unauthorized", "the device's user declined to trust this computer"),
+    "E000006": ("unauthorized", "this computer has not been given permission to debug the device"),
 }
 _HDC_FAILURES = {
     "E000001": ("This hdc is too old for the device.", "Install a newer SDK."),
@@ -48,7 +49,7 @@ class Output:
             raise Refused("permission", "that ability is not exported to other apps")
         if "inaccessible or not found" in self.text:
             raise DeviceError(f"The device has no `{self.program}` command.")
-        if "permission denied" in self.text.lower():
+        if "permission denied" in self.text.lower() or "10107102" in self.text:
             raise Refused("permission", f"{self.program} said: {_gist(self.text)}")
         for code, failure in _ABILITY_FAILURES.items():
             if code in self.text:
@@ -57,23 +58,24 @@ class Output:
 
 
 def decoded(reply: bytes) -> str:
-    return reply.decode(errors="replace").replace("\r\n", "\n")
+    text = reply.decode(errors="replace")
+    return text.replace("\r\n", "\n") if "\r" in text else text  # Looking for one character is far quicker.
 
 
 async def run(link: Link, device: str, *commands: Sequence[str]) -> list[Output]:
     """Run commands one after another in a single round trip. Every word reaches its program as it is."""
-    marker = f"end-{os.urandom(8).hex()}-"
+    marker = f"end-{os.urandom(8).hex()}-"  # It goes on both sides of each status.
     # No pipes or substitutions: under those, aa and hidumper print nothing.
-    line = "; ".join(f"{shlex.join(command)}; echo {marker}$?" for command in commands)
+    line = "; ".join(f"{shlex.join(command)}; echo {marker}$?{marker}" for command in commands)
     if re.search("[\0\ud800-\udfff]", line):
         raise DeviceError("A command line cannot carry a NUL or half a surrogate pair.", "Take it out of the text.")
     # One argument, because the client quotes several without escaping them.
-    *parts, rest = re.split(rf"{marker}(\d+)\n?", decoded(await link.send(device, "shell", line)))
-    if len(parts) != 2 * len(commands):
+    *parts, rest = map(decoded, (await link.send(device, "shell", line)).split(marker.encode()))
+    if len(parts) != 2 * len(commands) or not all(map(str.isdecimal, parts[1::2])):
         cut_off = "The connection ended before the command did, so it may or may not have run."
         raise hdc_failure(rest) or DeviceError(cut_off, "Check the device's connection.")
     ends = zip(commands, parts[1::2], parts[::2], strict=True)
-    return [Output(command[0], int(status), text) for command, status, text in ends]
+    return [Output(command[0], int(status), text.removeprefix("\n")) for command, status, text in ends]
 
 
 def hdc_failure(reply: str) -> DeviceError | None:
