@@ -8,24 +8,27 @@ from toolbus.connections.link import Call, Link
 from toolbus.connections.web import Response, Web
 from toolbus.protocol.errors import McpError, OutcomeUnknown, TransportError, Unavailable
 from toolbus.protocol.framing import Events
+from toolbus.protocol.headers import MODERN_ERRORS
 from toolbus.protocol.tasks import Tasks
 from toolbus.protocol.wire import Json, decode, encode
 
 _POST = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
 _GET = {"accept": "text/event-stream"}
-_LONGEST_PAUSE = 30
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 30
 _SIGN_IN = ". Give it valid credentials in `headers` or, if it has none there, sign in with `toolbus login`"
 # Others, such as a proxy's 408 or 503, may come after the request has run.
 _REFUSALS = {400, 401, 402, 403, 404, 405, 406, 407, 410, 411, 413, 414, 415, 421, 429, 431}
+_PASSING = {408, 409, 429, 500, 502, 503, 504}  # 409: the server has yet to notice that our last stream was cut.
 
 
 class Refused(Unavailable):
     """A status by which a server says that it did not run the request."""
 
-    def __init__(self, status: int, detail: str = "") -> None:
-        fix = _SIGN_IN if status in (401, 403) else ""
-        super().__init__(f"answered HTTP {status}{f' ({detail[:200]})' if detail else ''}{fix}")
-        self.status = status
+    def __init__(self, response: Response, detail: str = "") -> None:
+        self.status, wait = response.status, response.headers.get("retry-after", "")
+        more = _SIGN_IN if self.status in (401, 403) else f" ({detail[:200]})" if detail else ""
+        data = {"retryAfter": int(wait)} if wait.isdecimal() and len(wait) < 10 and int(wait) else None
+        super().__init__(f"answered HTTP {self.status}{more}", data)
 
 
 class _WebLink(Link):
@@ -43,8 +46,12 @@ class _WebLink(Link):
         try:
             await self._post(body, call, headers)
         except (McpError, ValueError) as error:
+            error.__traceback__ = error.__context__ = None
             if call:
                 call.fail(error if isinstance(error, McpError) else OutcomeUnknown(f"broke the protocol: {error}"))
+        finally:
+            if call:  # Tracebacks lead back to the call. Without that cycle, it is freed as soon as it ends.
+                call.carrier = None
 
     async def _post(self, body: bytes, call: Call | None, headers: dict[str, str]) -> None:
         raise NotImplementedError
@@ -68,10 +75,12 @@ class _WebLink(Link):
             body, error = {}, None
         if error and call and body.get("id") == call.id and response.status not in (401, 403):
             return error
+        if error and response.status == 400 and error.code in MODERN_ERRORS:  # It may not have read as far as the id.
+            return error
         if response.status not in _REFUSALS:
             fix = ", a redirect. Make its target the `url`" if response.status < 400 else ""
             return OutcomeUnknown(f"answered HTTP {response.status}{fix}")
-        return Refused(response.status, error.message if error and response.status not in (401, 403) else "")
+        return Refused(response, error.message if error else "")
 
     async def close(self) -> None:
         self.end("was closed")
@@ -90,30 +99,34 @@ class HttpLink(_WebLink):
         return self._session is not None
 
     def _conversation(self) -> dict[str, str]:
-        headers = {"mcp-session-id": self._session, "mcp-protocol-version": self.version}
-        return {name: value for name, value in headers.items() if value}
+        headers = {"mcp-protocol-version": self.version} if self.version else {}
+        return headers | {"mcp-session-id": self._session} if self._session else headers
 
     async def _post(self, body: bytes, call: Call | None, headers: dict[str, str]) -> None:
-        events = Events()
-        async with self._web.request("POST", self._url, _POST | self._conversation() | headers, body) as response:
-            if response.status >= 300:
-                failure = await self._failure(response, call)
-                # The spec says 404; servers that follow the TypeScript SDK's example say 400.
-                if self._session and (
-                    response.status == 404 or (response.status == 400 and "session" in failure.message.lower())
-                ):
-                    self.end("forgot our session")
-                    raise Unavailable("forgot our session")
-                raise failure
-            if self.version is None and not headers:
-                self._session = response.headers.get("mcp-session-id")
-            if not response.streams:
-                self._deliver(await response.read(), call)
-            else:
-                with suppress(OSError):
-                    await self._read(response, events, call)
+        events = None
+        try:
+            async with self._web.request("POST", self._url, _POST | self._conversation() | headers, body) as response:
+                if response.status >= 300:
+                    raise await self._failure(response, call)
+                if self.version is None and not headers:
+                    self._session = response.headers.get("mcp-session-id")
+                if response.streams:
+                    await self._read(response, events := Events(), call)
+                else:
+                    self._deliver(await response.read(), call)
+        except OutcomeUnknown:
+            if not (events and events.last_id and self.version):
+                raise
         while call and not call.reply.done():
             await self._resume(events, call)
+
+    async def _failure(self, response: Response, call: Call | None) -> McpError:
+        failure, status = await super()._failure(response, call), response.status
+        # The spec says 404; servers that follow the TypeScript SDK's example say 400.
+        if self._session and (status == 404 or (status == 400 and "session" in failure.message.lower())):
+            self.end("forgot our session")
+            return Unavailable("forgot our session")
+        return failure
 
     async def _read(self, response: Response, events: Events, call: Call | None) -> None:
         async for chunk in response.chunks:
@@ -126,32 +139,39 @@ class HttpLink(_WebLink):
                         await response.read()
                 return
 
-    async def _resume(self, events: Events, call: Call) -> None:
-        """A legacy server may close a call's stream, and expect us to come back for the rest."""
-        if not (self.version and events.last_id):
+    async def _resume(self, events: Events | None, call: Call) -> None:
+        """A legacy server may close a call's stream, or the network may cut it. The rest is there to be fetched."""
+        if not (events and events.last_id and self.version):
             raise OutcomeUnknown("ended its response without a reply")
-        await asyncio.sleep(1 if events.retry is None else events.retry)
-        with suppress(Unavailable):  # That is said of the GET. The call itself did arrive.
+        await asyncio.sleep(1 if events.retry is None else max(events.retry, _SHORTEST_PAUSE))
+        with suppress(TransportError):  # That is said of the GET. The call itself did arrive.
             if await self._get(events, call):
                 return
         raise OutcomeUnknown("ended its response without a reply, and would not resume it")
 
     async def _get(self, events: Events, call: Call | None) -> bool:
-        """Read one GET stream to its end. Whether the server gave one."""
+        """Read one GET stream until it ends or is cut. Whether the server has one."""
         events.reconnect()
         headers = _GET | self._conversation() | ({"last-event-id": events.last_id} if events.last_id else {})
-        async with self._web.request("GET", self._url, headers) as response:
-            self._listening.set()
-            if given := response.status == 200 and response.streams:
-                await self._read(response, events, call)
-            return given
+        given = False
+        try:
+            async with self._web.request("GET", self._url, headers) as response:
+                self._answered.set()
+                if response.status in _PASSING:
+                    raise Refused(response)
+                if given := response.status == 200 and response.streams:
+                    await self._read(response, events, call)
+        except OutcomeUnknown:
+            if not given:
+                raise
+        return given
 
     async def initialized(self, message: Json) -> None:
+        self._answered = asyncio.Event()
         await super().initialized(message)
-        self._listening = asyncio.Event()
         self._tasks.start(self._listen())
         with suppress(TimeoutError):  # Some servers hold the headers back until they have an event.
-            await asyncio.wait_for(self._listening.wait(), 0.5)
+            await asyncio.wait_for(self._answered.wait(), 0.5)
 
     async def _listen(self) -> None:
         """Keep open the stream for what belongs to no call, if the server has one."""
@@ -159,13 +179,10 @@ class HttpLink(_WebLink):
         while not self.ended.done():
             try:
                 if not await self._get(events, None):
-                    if had_one:
-                        self.end("forgot our session")
-                    return
-                pause = 0.5
+                    return self.end("forgot our session") if had_one else None
+                pause, had_one = 0.5, True
             except (TransportError, ValueError):
                 pause = min(pause * 2, _LONGEST_PAUSE)
-            had_one = self._listening.is_set()
             await asyncio.sleep(max(pause, events.retry or 0))
 
     async def close(self) -> None:
@@ -193,7 +210,7 @@ class SseLink(_WebLink):
         try:
             async with self._web.request("GET", self._url, _GET) as response:
                 if response.status != 200 or not response.streams:
-                    refusal = Refused(response.status).message
+                    refusal = Refused(response).message
                     raise Unavailable(refusal if response.status in (401, 403) else f"{refusal}, not MCP. Check `url`")
                 async for chunk in response.chunks:
                     for name, data in events.feed(chunk):
@@ -206,7 +223,8 @@ class SseLink(_WebLink):
         self.lose(reason)
 
     async def _post(self, body: bytes, call: Call | None, headers: dict[str, str]) -> None:
-        async with self._web.request("POST", self._endpoint.result(), _POST, body) as response:
+        sent = _POST | {"mcp-protocol-version": self.version} if self.version else _POST
+        async with self._web.request("POST", self._endpoint.result(), sent, body) as response:
             if response.status >= 300:
                 raise await self._failure(response, call)
             await response.read()

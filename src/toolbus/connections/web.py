@@ -3,18 +3,21 @@
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 from urllib.parse import urljoin, urlsplit
 
 from toolbus.protocol.errors import OutcomeUnknown, Unavailable
 from toolbus.protocol.wire import MAX_MESSAGE
 from toolbus.server.gate import is_loopback
 
+if TYPE_CHECKING:
+    from aiohttp import ClientResponse
+
 _KEEP_ALIVE = 4  # Node and uvicorn close an idle connection after 5 s; a request that crosses with that is lost.
 _MOST_TRIES = 4
 
 
-@dataclass
+@dataclass(slots=True)
 class Response:
     status: int
     headers: Mapping[str, str]  # Looked up in lower case.
@@ -64,7 +67,7 @@ class Network:
 
         import aiohttp
 
-        self._headers, self._credentials, self._origin = dict(headers), credentials, origin(url)
+        self._headers, self._credentials, self._url, self._origin = dict(headers), credentials, url, origin(url)
         host = urlsplit(url).hostname or ""
         self._proxy = None if is_loopback(host) or proxy_bypass(host) else getproxies().get(urlsplit(url).scheme)
         self._session = aiohttp.ClientSession(
@@ -82,7 +85,7 @@ class Network:
 
         try:
             for tries_left in reversed(range(_MOST_TRIES)):
-                if origin(url) != self._origin:
+                if url != self._url and origin(url).lower() != self._origin.lower():
                     raise Unavailable(f"points to {origin(url)}. If you trust that, make it the server's `url`")
                 sent = self._headers | headers | (await self._credentials.headers() if self._credentials else {})
                 async with self._session.request(
@@ -90,7 +93,7 @@ class Network:
                 ) as reply:
                     if tries_left and reply.status in (307, 308):
                         url = urljoin(url, reply.headers.get("location", ""))
-                    elif not (tries_left and await self._renewed(sent, reply.status, reply.headers)):
+                    elif not (tries_left and reply.status in (401, 403) and await self._renewed(sent, reply)):
                         yield Response(reply.status, reply.headers, reply.content.iter_any())
                         return
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
@@ -102,10 +105,9 @@ class Network:
         except (aiohttp.ClientError, OSError) as error:
             raise OutcomeUnknown(f"dropped the connection ({type(error).__name__})") from None
 
-    async def _renewed(self, sent: dict[str, str], status: int, headers: Mapping[str, str]) -> bool:
-        if status not in (401, 403) or self._credentials is None:
-            return False
-        return await self._credentials.renew(sent, status, headers.get("www-authenticate", ""))
+    async def _renewed(self, sent: dict[str, str], reply: "ClientResponse") -> bool:
+        challenge = ", ".join(reply.headers.getall("www-authenticate", ()))  # Bearer's need not be the first.
+        return self._credentials is not None and await self._credentials.renew(sent, reply.status, challenge)
 
     async def close(self) -> None:
         await self._session.close()
