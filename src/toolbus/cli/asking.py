@@ -2,20 +2,31 @@
 
 import asyncio
 import sys
+from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
-from toolbus.cli.showing import confirm, inert, note
+from toolbus.cli.showing import exactly, note, typed
 from toolbus.protocol.endpoint import Channel, Context
+from toolbus.protocol.messages import object_param
 from toolbus.protocol.revisions import LOG, PROGRESS
-from toolbus.protocol.wire import Json, decode
+from toolbus.protocol.schema import Schema
+from toolbus.protocol.wire import Json, decode, encode
+
+_YES_OR_NO = {"y": True, "yes": True, "n": False, "no": False}
 
 
-def terminal_context() -> Context:
+def terminal_context(using: str | None = None) -> Context:
+    """`using` is the tool, prompt or resource whose server any question comes from."""
     can_ask: Json = {"elicitation": {"form": {}, "url": {}}} if sys.stdin and sys.stdin.isatty() else {}
-    return Context(channel=_Terminal(), capabilities=can_ask, progress_token=0, log_level="info")
+    channel = _Terminal(f"The server of {using}" if using else "A server")
+    return Context(channel=channel, capabilities=can_ask, progress_token=0, log_level="info")
 
 
 class _Terminal(Channel):
+    def __init__(self, asker: str) -> None:
+        self._asker = asker
+
     def notify(self, method: str, params: Json) -> None:
         if method == PROGRESS:
             share = f"{params.get('progress')}/{params['total']}" if params.get("total") else ""
@@ -24,26 +35,65 @@ class _Terminal(Channel):
             note(f"{params.get('level')}: {params.get('data')}")
 
     async def ask(self, questions: dict[str, Json]) -> dict[str, Json]:
-        return {key: await asyncio.to_thread(_elicit, each.get("params") or {}) for key, each in questions.items()}
+        return {key: await asyncio.to_thread(self._elicit, each) for key, each in questions.items()}
+
+    def _elicit(self, question: Json) -> Json:
+        params = object_param(question, "params")
+        note(f"{self._asker} asks: {params.get('message')}")
+        if params.get("mode") == "url":
+            note(_address(str(params.get("url"))))
+            return {"action": _action("Will you open it?")}
+        return _form(object_param(params, "requestedSchema"))
 
 
-def _elicit(params: Json) -> Json:
-    note(f"The server asks: {params.get('message')} {params.get('url', '')}")
-    fields = (params.get("requestedSchema") or {}).get("properties") or {}
-    if not confirm("Answer it?" if fields else "Accept?"):
-        return {"action": "decline"}
-    answers = {name: _field(name, schema) for name, schema in fields.items()}
-    return {"action": "accept", "content": {name: value for name, value in answers.items() if value is not None}}
+def _action(question: str) -> str:
+    said = _YES_OR_NO.get(typed(f"{question} [y/n, or Enter to cancel]").lower())
+    return "cancel" if said is None else "accept" if said else "decline"
 
 
-def _field(name: str, schema: Json) -> Any:
-    if schema.get("type") == "boolean":
-        return confirm(f"  {schema.get('title', name)}?")
-    hint = schema.get("enum") or schema.get("description") or schema.get("type")
-    print(inert(f"  {schema.get('title', name)} ({hint}): "), end="", file=sys.stderr, flush=True)
-    if not (typed := sys.stdin.readline().strip()):
-        return schema.get("default")
-    try:
-        return typed if schema.get("type") == "string" else decode(typed.encode())
-    except ValueError:
-        return typed
+def _address(url: str) -> str:
+    """In full, and with its host apart: a user name or a look-alike letter can pass for another site."""
+    host = "unknown"
+    with suppress(ValueError):
+        host = urlsplit(url.replace("\\", "/")).hostname or host  # Browsers take a backslash for a slash.
+    odd = " Beware: it has letters that may only look like others." if "xn--" in host or not host.isascii() else ""
+    return f"  {exactly(url)}\n  Its host is {exactly(host)}.{odd}"
+
+
+def _form(schema: Json) -> Json:
+    properties = object_param(schema, "properties")
+    fields = {name: object_param(properties, name) for name in properties}
+    content = {name: field["default"] for name, field in fields.items() if "default" in field}
+    action = _action("Answer it?" if fields else "Accept?")
+    while fields and action == "accept":
+        for name, field in fields.items():
+            now = f" [{encode(content[name]).decode()}]" if name in content else ""
+            if text := typed(f"  {field.get('title', name)} ({_hint(field)}){now}:"):
+                content[name] = _value(text, field)
+        problems = []
+        with suppress(ValueError):  # Of a schema that is not valid, its server is the judge.
+            problems = Schema(schema).problems(content)
+        note("\n".join(problems) or encode(content).decode())
+        if not problems and _action("Send this?") == "accept":
+            break
+        action = _action("Change your answers?")
+    return {"action": action, "content": content} if action == "accept" else {"action": action}
+
+
+def _hint(field: Json) -> str:
+    one = object_param(field, "items") or field
+    titled = (f"{each.get('const')} for {each.get('title')}" for each in one.get("oneOf") or one.get("anyOf") or ())
+    kind = "y or n" if one.get("type") == "boolean" else one.get("format") or one.get("type")
+    choices = ", ".join(map(str, one.get("enum") or titled)) or kind
+    parts = [field.get("description"), choices, one is not field and "comma-separated"]
+    return "; ".join(str(part) for part in parts if part)
+
+
+def _value(text: str, field: Json) -> Any:
+    if (kind := field.get("type")) == "array":
+        return [each.strip() for each in text.split(",")]
+    if kind == "boolean" and text.lower() in _YES_OR_NO:
+        return _YES_OR_NO[text.lower()]
+    with suppress(ValueError):
+        return text if kind == "string" else decode(text.encode())
+    return text

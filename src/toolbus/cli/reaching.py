@@ -99,7 +99,12 @@ async def reach(where: Where) -> AsyncIterator[Operate]:
 
 def at_terminal(operations: Operate) -> Operate:
     """The operations by name and keywords, with their progress and questions going to the person."""
-    return lambda name, /, **arguments: operations(name, terminal_context(), arguments)
+
+    def operate(name: str, /, **arguments: Any) -> Awaitable[Any]:
+        using = arguments.get("uri") or arguments.get("id") if name in ("call", "prompt", "read") else None
+        return operations(name, terminal_context(using), arguments)
+
+    return operate
 
 
 def operate(where: Where, name: str, /, **arguments: Any) -> Any:

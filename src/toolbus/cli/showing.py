@@ -8,13 +8,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn, TextIO
 
 from toolbus.protocol.wire import encode
-
-# Controls can move the cursor or set the clipboard, and direction marks can make one thing read as another.
-_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+from toolbus.telemetry.logs import CONTROLS, printable
 
 
 def inert(text: object) -> str:
-    return _ACTIVE.sub(lambda found: ascii(found[0])[1:-1], str(text).replace("\r\n", "\n"))
+    return printable(str(text).replace("\r\n", "\n"), keep="\t\n")
 
 
 def exactly(text: str) -> str:
@@ -49,7 +47,7 @@ def show_output(text: str) -> None:
 
 def show_json(value: Any) -> None:
     """On one line, with every number exact."""
-    text = _ACTIVE.sub(lambda found: json.dumps(found[0])[1:-1].replace("\x7f", r"\u007f"), encode(value).decode())
+    text = CONTROLS.sub(lambda found: rf"\u{ord(found[0]):04x}", encode(value).decode())
     sys.stdout.buffer.write(f"{text}\n".encode())
     sys.stdout.buffer.flush()
 
@@ -71,7 +69,11 @@ def summary(text: object, width: int = 100) -> str:
     return first if len(first) <= width else f"{first[: width - 3]}..."
 
 
+def typed(question: str) -> str:
+    print(f"{inert(question)} ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip()
+
+
 def confirm(question: str) -> bool:
     """Only an explicit yes is a yes."""
-    print(f"{inert(question)} [y/N] ", end="", file=sys.stderr, flush=True)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
+    return typed(f"{question} [y/N]").lower() in ("y", "yes")

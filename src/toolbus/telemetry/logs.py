@@ -20,7 +20,8 @@ from toolbus.protocol.wire import Json
 
 LINES_A_SECOND = 20
 FILE_SIZE, FILES_KEPT = 10 * 2**20, 5
-_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+# Controls can move the cursor or set the clipboard, and direction marks can make one thing read as another.
+CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _TRACE_ID = re.compile(r"..-([0-9a-f]{32})-")
 
 log = logging.getLogger("toolbus")
@@ -45,8 +46,8 @@ def _fields_of(record: logging.LogRecord) -> Json:
     return ({"trace": trace} if trace else {}) | getattr(record, "fields", {})
 
 
-def _printable(text: str) -> str:
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+def printable(text: str, keep: str = "") -> str:
+    return CONTROLS.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
 class JsonFormat(logging.Formatter):
@@ -62,7 +63,7 @@ class TerminalFormat(logging.Formatter):
         words = [self.formatTime(record, "%H:%M:%S"), f"{record.levelname.lower():7}", _event_of(record)]
         words += (f"{name}={value}" for name, value in _fields_of(record).items())
         failure = self.formatException(record.exc_info).split("\n") if record.exc_info else []
-        return "\n".join(map(_printable, [" ".join(words), *failure]))
+        return "\n".join(map(printable, [" ".join(words), *failure]))
 
 
 class _Stderr(logging.StreamHandler[Any]):
@@ -145,4 +146,4 @@ class Sampled:
         skipped, self._skipped = self._skipped, 0
         extra = fields(**values, skipped=skipped or None)
         # The fields are in the message too, for a program whose own format knows nothing of ours.
-        self._log.info("%s %s", _printable(event), extra["fields"], extra=extra | {"event": event})
+        self._log.info("%s %s", printable(event), extra["fields"], extra=extra | {"event": event})

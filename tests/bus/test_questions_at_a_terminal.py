@@ -1,0 +1,64 @@
+"""A server's question, put to the person who ran a command."""
+
+import io
+import os
+import pty
+
+import pytest
+from bus.rig import kit
+from bus.test_cli import written
+from support import toolbus
+
+from toolbus.cli.asking import terminal_context
+
+FIELDS = {
+    "age": {"type": "integer", "minimum": 18},
+    "news": {"type": "boolean", "default": True},
+    "code": {"type": "string", "oneOf": [{"const": "01", "title": "Red"}]},
+    "days": {"type": "array", "items": {"type": "string", "enum": ["Mon", "Tue"]}},
+}
+FORM = {"message": "Who?", "requestedSchema": {"type": "object", "properties": FIELDS, "required": ["age"]}}
+
+
+async def answer(params, keys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO(keys.replace("|", "\n")))
+    return (await terminal_context().channel.ask({"q": {"params": params}}))["q"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "action", "content"),
+    [
+        ("y|30||01|Mon, Tue|y", "accept", {"age": 30, "news": True, "code": "01", "days": ["Mon", "Tue"]}),
+        ("y|7|n|||y|19||||y", "accept", {"age": 19, "news": False}),
+        ("y|30||||n|y|31||||y", "accept", {"age": 31, "news": True}),
+        ("y|30||||n|n", "decline", None),
+        ("n", "decline", None),
+        ("y|30", "cancel", None),
+        ("", "cancel", None),
+    ],
+)
+async def test_a_form_is_sent_only_once_it_fits_and_has_been_reviewed(keys, action, content, monkeypatch):
+    given = await answer(FORM, keys, monkeypatch)
+    assert (given["action"], given.get("content")) == (action, content)
+
+
+@pytest.mark.parametrize(
+    ("url", "said"),
+    [
+        ("https://bank.example@other.example/a", "Its host is other.example.\n"),
+        ("https://other.example\\@bank.example/", "Its host is other.example.\n"),
+        ("https://xn--bnk-6cd.example/", "may only look like others"),
+        ("https://[", "Its host is unknown."),
+    ],
+)
+async def test_an_address_is_shown_with_its_real_host(url, said, monkeypatch, capsys):
+    assert await answer({"mode": "url", "message": "Pay", "url": url}, "y", monkeypatch) == {"action": "accept"}
+    assert url in (shown := capsys.readouterr().err) and said in shown
+
+
+def test_the_command_says_whose_question_it_is(tmp_path):
+    keyboard, terminal = pty.openpty()
+    with open(keyboard, "wb"), open(terminal, "rb") as stdin:
+        os.write(keyboard, b"y\nteal\ny\n")
+        done = toolbus("call", "-c", written(tmp_path, up=kit()), "up:ask", input=None, stdin=stdin)
+    assert done.stdout == "teal\n" and "The server of up:ask asks: Which colour?" in done.stderr
