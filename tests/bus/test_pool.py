@@ -4,15 +4,20 @@ import asyncio
 import json
 import signal
 import sys
+from contextlib import nullcontext
 
 import psutil
 import pytest
 from bus.rig import UPSTREAM, bus_of, kit, raw, served, status_of, words
 from support import TOKEN, sdk_client, serving, toolbus, until
 
-from toolbus import Bus, Caller
+from toolbus import Bus, Caller, McpError
+from toolbus.app.config import parse
+from toolbus.connections import health
+from toolbus.connections.offers import Follower
 from toolbus.protocol.endpoint import Channel, Context, Request
-from toolbus.protocol.revisions import TOOL
+from toolbus.protocol.revisions import CALL, ELICIT, TOOL
+from toolbus.server.parking import Parking
 
 
 def alive(pid):
@@ -100,6 +105,58 @@ async def test_scope_caller_gives_each_caller_a_copy():
             return result["content"][0]["text"]
 
         assert [await count(name) for name in ("ann", "ann", "bob")] == ["1", "2", "1"]
+
+
+async def test_max_copies_refuses_one_more_until_one_is_stopped():
+    async with bus_of({"pool": {"max_copies": 2}}, up=raw(tools_call='{"content": []}') | {"scope": "caller"}) as bus:
+        for name in ("ann", "bob", "ann"):
+            await call_as(bus, name, "up:tool")
+        with pytest.raises(McpError, match="already has 2 copies"):
+            await call_as(bus, "cy", "up:tool")
+        await bus.node.pool.servers["up"].copies["bob"].stop()
+        await call_as(bus, "cy", "up:tool")
+
+
+@pytest.mark.parametrize(("first", "then"), [(2, 2), (1, 3), (3, 1)])
+async def test_so_many_servers_start_at_once_also_after_an_edit(first, then, tmp_path, monkeypatch):
+    monkeypatch.setattr(health, "until_stalled", lambda pid: asyncio.Event().wait())
+    held = f'until [ -e {tmp_path}/go ]; do sleep 0.05; done; exec "$@"'
+    entry = {"command": "sh", "args": ["-c", held, "sh", sys.executable, *raw()["args"]]}
+    async with bus_of({"pool": {"starting": first}}) as bus:
+        servers = {f"s{n}": entry for n in range(4)}
+        await bus.node.reconfigure(parse({"pool": {"starting": then}, "servers": servers}, tmp_path))
+        bus.node.pool.warm()
+        copies = [each.shared for each in bus.node.pool.servers.values()]
+        await until(lambda: sum(bool(copy.link and copy.link.pid) for copy in copies) >= then)
+        assert sum(copy.starts for copy in copies) == then
+        (tmp_path / "go").touch()
+        assert len(await bus.tools()) == 4
+
+
+@pytest.mark.parametrize(("elapsed", "said"), [(3500, "done"), (3600, "did not answer within 36")])
+async def test_progress_keeps_a_call_for_an_hour(elapsed, said):
+    async with bus_of(up=kit()) as bus:
+        call = asyncio.create_task(bus.call_all([("up:work", {"steps": 10, "pause": 0.1})]))
+        copy = bus.node.pool.servers["up"].shared
+        waiting = (await until(lambda: copy.connection)).calls.waiting
+        (await until(lambda: [each for each in waiting.values() if each.method == "tools/call"]))[0].sent -= elapsed
+        assert said in (await call)[0].text
+
+
+@pytest.mark.parametrize(("elapsed", "kept"), [(599, True), (601, False)])
+def test_a_parked_call_is_kept_for_ten_minutes(elapsed, kept, monkeypatch):
+    async def handle(request, ctx):
+        return await ctx.ask({"q": {"method": ELICIT}})
+
+    async def come_back_late():
+        lot, ctx, loop = Parking("node"), Context(capabilities={"elicitation": {}}), asyncio.get_running_loop()
+        state = (await lot.run(handle, Request(CALL, {}), ctx))["requestState"]
+        monkeypatch.setattr(loop, "time", lambda now=loop.time: now() + elapsed)
+        await asyncio.sleep(0.001)
+        return await lot.run(handle, Request(CALL, {"requestState": state, "inputResponses": {"q": {}}}), ctx)
+
+    with nullcontext() if kept else pytest.raises(McpError, match="has expired"):
+        assert asyncio.run(come_back_late()) == {"q": {}}
 
 
 async def test_scope_session_ends_a_copy_with_its_session():
@@ -215,6 +272,29 @@ async def test_what_a_caller_adds_to_their_own_copy_is_not_listed_for_all():
 async def test_log_lines_that_may_be_anothers_are_dropped():
     async with bus_of(up=kit("legacy")) as bus:
         assert [len(await call_as(bus, name, "up:work")) for name in ("ann", "ann", "bob")] == [1, 1, 0]
+
+
+async def test_a_list_that_failed_is_read_again_ever_more_slowly(monkeypatch):
+    pauses, failures, wait_for = [], iter(range(6)), asyncio.wait_for
+
+    class Flaky:
+        def __init__(self):
+            self.hello = {"capabilities": {"tools": {}}, "transport": "http"}
+
+        async def handle(self, request, ctx):
+            if request.method != TOOL.method or (pauses and next(failures, None) is not None):
+                raise McpError(-32603, "not now")
+            return {"tools": []}
+
+    def without_waiting(event, pause):
+        pauses.extend([pause] if pause > 1 else [])
+        return wait_for(event, 0.001)
+
+    monkeypatch.setattr(asyncio, "wait_for", without_waiting)
+    await (follower := Follower(Flaky(), {}, lambda offer: asyncio.sleep(0))).start()
+    await until(lambda: len(pauses) >= 8)
+    follower.stop()
+    assert all(48 <= pause / minutes <= 60 for pause, minutes in zip(pauses, [1, 2, 4, 8, 16, 16, 16, 1], strict=False))
 
 
 async def test_a_list_waits_for_an_offer_that_is_still_being_reviewed():

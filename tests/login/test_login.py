@@ -13,6 +13,8 @@ from services import database, postgres  # noqa: F401
 from support import TOKEN, TOOLBUS, sdk_client, serving, until
 
 from toolbus import Bus
+from toolbus.cli import login as command
+from toolbus.cli.reaching import Where
 from toolbus.protocol.endpoint import Caller
 from toolbus.protocol.errors import McpError, UsageError
 
@@ -68,9 +70,16 @@ async def test_a_plain_url_works_after_the_command_and_without_the_sdk(provider,
         with pytest.raises(McpError, match=r"401.*`toolbus login docs`"):
             await whoami(bus)
     await login_command("-c", file)
-    command = sys.executable, "-X", "importtime", "-m", "toolbus", "call", "docs:whoami", "-c", file
-    out, imports = await (await asyncio.create_subprocess_exec(*command, stdout=PIPE, stderr=PIPE)).communicate()
+    words = sys.executable, "-X", "importtime", "-m", "toolbus", "call", "docs:whoami", "-c", file
+    out, imports = await (await asyncio.create_subprocess_exec(*words, stdout=PIPE, stderr=PIPE)).communicate()
     assert out.strip() == b"olga" and b"toolbus.app.logins" in imports and b"mcp.client" not in imports
+
+
+async def test_the_browser_is_waited_for_so_long_and_no_longer(provider, configured, monkeypatch):
+    monkeypatch.setattr(command, "_PATIENCE", 0.05)
+    with pytest.raises(UsageError, match=r"did not come back.*--paste"):
+        await asyncio.to_thread(command.login, "docs", no_browser=True, where=Where(config=str(configured())))
+    await login_command("-c", configured())
 
 
 async def test_signing_in_to_a_running_node_from_beside_it_and_from_afar(provider, configured):

@@ -25,7 +25,7 @@ log = logging.getLogger("toolbus.connections")
 MAX_PAGES, MAX_ITEMS = 10_000, 100_000
 _ABOUT = ("capabilities", "serverInfo", "instructions", "protocolVersion", "transport", "modern")
 _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".jar", ".rb")
-_RECHECK = 60.0
+_RECHECK, _MOST_DOUBLINGS = 60.0, 4
 _PATIENCE = 5.0  # Seconds that a start waits for any list but the tools'.
 
 Offer = Json  # The four lists under their fields' names, and the keys in `_ABOUT`.
@@ -58,6 +58,7 @@ class Follower:
             self._offer["capabilities"] = {}
         self._stale, self._noticed = set(KINDS), asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
+        self._failures = 0  # In a row, to list the tools.
 
     async def start(self) -> None:
         """Listen first and list second, so that no change falls between the two."""
@@ -104,9 +105,12 @@ class Follower:
 
     async def _follow(self) -> None:
         while True:
-            recheck = _RECHECK * random.uniform(0.8, 1)  # Nodes that started together do not ask together.
-            try:  # A server behind an address may be deployed anew, with nothing to say so.
-                await asyncio.wait_for(self._noticed.wait(), recheck if self._offer["transport"] == "http" else None)
+            # A server behind an address may be deployed anew, with nothing to say so.
+            polled = self._offer["transport"] == "http" or self._failures
+            # Nodes that started together do not ask together.
+            pause = _RECHECK * 2 ** min(self._failures, _MOST_DOUBLINGS) * random.uniform(0.8, 1)
+            try:
+                await asyncio.wait_for(self._noticed.wait(), pause if polled else None)
             except TimeoutError:
                 self._stale.update(KINDS)
             self._noticed.clear()
@@ -128,7 +132,9 @@ class Follower:
             return []
         try:
             async with asyncio.timeout(_PATIENCE if starting and kind is not TOOL else None):
-                return await read_list(self._connection, kind)
+                items = await read_list(self._connection, kind)
+            self._failures = 0 if kind is TOOL else self._failures
+            return items
         except TimeoutError:
             self._notice(kind.changed, {})
         except McpError as error:
@@ -136,6 +142,7 @@ class Follower:
                 return []
             if starting and kind is TOOL:
                 raise
+            self._failures += kind is TOOL
             log.warning("%s failed: %s", kind.method, error.message)
         earlier: list[Json] = self._offer.get(kind.field, [])
         return earlier

@@ -15,6 +15,7 @@ from toolbus.connections.replicas import Replicas
 from toolbus.connections.settings import PoolSettings, ServerSettings
 from toolbus.connections.upstream import Surroundings, Upstream
 from toolbus.protocol.errors import TransportError, Unavailable
+from toolbus.protocol.tasks import Tasks
 from toolbus.store.database import Store
 
 Member = Upstream | Replicas
@@ -46,13 +47,15 @@ class Pool:
         self._known: WeakSet[Member] = WeakSet()  # Those whose offer has been handed on.
         self._fingerprints: dict[str, str] = {}
         self._retiring: dict[asyncio.Task[None], Member] = {}
-        self._sweeper = asyncio.create_task(self._sweep())
+        self._turns, self._tasks = settings.starting, Tasks()
+        self._tasks.start(self._sweep())
 
     async def apply(self, servers: dict[str, ServerSettings], review_all: bool = True) -> None:
         """Make these the servers. Those that are unchanged are not touched, and no call in flight is dropped.
 
         Their offers are handed on again only if `review_all`, for when the rules that admit them may have changed.
         """
+        self._resize_turns(self.around.settings.starting)
         old = self.servers
         kept = {
             name for name in old if name in servers and _how_it_runs(old[name].settings) == _how_it_runs(servers[name])
@@ -72,6 +75,14 @@ class Pool:
             if upstream.offer is not None and (review_all or changed):
                 await self._on_offer(name, upstream.offer)
                 self._known.add(upstream)
+
+    def _resize_turns(self, wanted: int) -> None:
+        """Every copy holds the one semaphore, so it is given more turns, or has some taken for good."""
+        for _ in range(wanted - self._turns):
+            self.around.turn.release()
+        for _ in range(self._turns - wanted):
+            self._tasks.start(self.around.turn.acquire())
+        self._turns = wanted
 
     def _upstream(self, name: str, settings: ServerSettings, offer: Offer | None) -> Member:
         return (Replicas if settings.replicas else Upstream)(name, settings, self.around, offer)
@@ -142,7 +153,8 @@ class Pool:
                 self._trim(settings.max_idle if due else settings.max_open)
 
     async def close(self, drain: float = 0) -> None:
-        self._sweeper.cancel()
+        for task in self._tasks:
+            task.cancel()
         await asyncio.gather(*(each.close(drain) for each in [*self.servers.values(), *self._retiring.values()]))
         for task in list(self._retiring):
             task.cancel()

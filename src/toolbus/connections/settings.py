@@ -56,7 +56,7 @@ class ServerSettings:
     scope: Literal["shared", "caller", "session"] = "shared"
     """Who gets a copy of their own."""
     roots: tuple[str, ...] = ()
-    """Folders or URIs to offer the server as roots."""
+    """Folders or `file://` URIs to offer the server as roots."""
     protocol_versions: tuple[Revision, ...] = REVISIONS
 
     start_timeout: Duration = 30
@@ -93,6 +93,8 @@ class ServerSettings:
             )
         if not all(map(_ADDRESS.match, filter(None, [self.url, *self.replicas]))):
             raise ValueError("an address must start with http:// or https://, and then name a host")
+        if any("://" in root and not root.startswith(("file://", "${")) for root in self.roots):
+            raise ValueError("a root must be a folder or a file:// URI, as MCP allows no other")
         if self.concurrency < 1 or self.queue < 0:
             raise ValueError("concurrency must be at least 1, and queue at least 0")
         if min(self.start_timeout, self.call_timeout, self.max_call_time, self.heartbeat) <= 0:
@@ -111,3 +113,7 @@ class PoolSettings:
     """Servers that may be starting at once."""
     max_copies: int = 200
     """Of one server whose scope is `caller` or `session`."""
+
+    def __post_init__(self) -> None:
+        if min(self.starting, self.max_copies) < 1 or min(self.max_open, self.max_idle) < 0 or self.sweep <= 0:
+            raise ValueError("starting, max_copies and sweep must be over 0, and max_open and max_idle at least 0")
