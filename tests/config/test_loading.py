@@ -156,6 +156,10 @@ def test_a_built_in_servers_own_keys_win(here):
         ("a.yaml", "servers: {a: {command: x, env: {K:hunter22}}}", "servers.a.env.K: has no value"),
         ("a.yaml", "servers: {a: {command: x, env: [K=hunter22]}}", "servers.a.env: expected keys"),
         ("a.yaml", "servers: {a: {url: hunter22.example}}", "http://"),
+        ("a.yaml", "servers: {a: {command: x, roots: ['s3://bucket']}}", "a folder or a file:// URI"),
+        ("a.yaml", "pool: {starting: 0}", "pool: starting, max_copies and sweep must be over 0"),
+        ("a.yaml", "pool: {sweep: 0}", "must be over 0"),
+        ("a.yaml", "pool: {max_idle: -1}", "at least 0"),
         ("a.yaml", "servers: {a: }", "exactly one of"),
         ("a.yaml", "servers: {'a:b': {command: x}}", "without ':'"),
         ("a.yaml", "http: {port: '${NOPE}'}", "http: The variable NOPE is not set"),
@@ -181,6 +185,12 @@ def test_a_clients_timeout_in_either_unit(timeout, here):
 def test_a_pasted_header_with_an_invisible_character_is_a_problem(here):
     config = parse({"servers": {"a": {"url": DOCS, "headers": {"Authorization": "Bearer\xa0k"}}}}, here)
     assert "header Authorization" in config.settings.servers["a"].problem
+
+
+def test_spaces_that_came_with_pasted_text(here):
+    entries = {"a": {"command": "npx\xa0-y\xa0tools"}, "b": {"url": DOCS, "type": " sse "}}
+    a, b = parse({"mcpServers": entries}, here).settings.servers.values()
+    assert (a.command, a.args, b.transport) == ("npx", ("-y", "tools"), "sse")
 
 
 def test_a_clients_unknown_key_is_noted():

@@ -42,7 +42,7 @@ _RENAMED = {
 _CONVERTED = ("enabled", "env_vars", "env_http_headers", "bearer_token_env_var", "startup_timeout_ms")
 _IRRELEVANT = {"description", "name", "trust", "autoApprove", "alwaysAllow", "gallery", "version", "dev", "required"}
 # Some clients fall back to SSE when the type is `http`, so their files rely on probing.
-_TRANSPORTS = dict.fromkeys(("stdio", "local", "remote", "http"), "auto") | {"streamablehttp": "http"}
+_TRANSPORTS = dict.fromkeys(("stdio", "local", "remote", "http"), "auto") | {"streamablehttp": "http", "sse": "sse"}
 
 
 def find(folder: Path) -> Path | None:
@@ -204,7 +204,7 @@ def _entry(document: Document, theirs: Entry, at: str) -> Entry:
             continue
         elif ours in SERVER_KEYS or (theirs.get("builtin") and key not in DERIVED):
             if key == "type" or (ours == "transport" and value != "http"):
-                value = _TRANSPORTS.get(re.sub("[-_]", "", str(value).lower()), value)
+                value = _TRANSPORTS.get(re.sub(r"[-_\s]", "", str(value).lower()), value)
             if ours != "transport" and entry.get(ours, value) != value:
                 raise UsageError(f"{document.source}: {at}: {key!r} and another key both set {ours!r}. Remove one.")
             if (ours, value) != ("transport", "auto"):

@@ -157,7 +157,7 @@ def _command(command: str, folder: Path, cwd: Path) -> list[str]:
         return next(filter(os.path.exists, places), places[0])
 
     try:
-        program, *args = shlex.split(command, posix=os.name != "nt")
+        program, *args = shlex.split(command.replace("\xa0", " "), posix=os.name != "nt")  # As pasted from a web page.
     except ValueError:
         return [locate(command)]
     is_line = args and not os.path.exists(locate(command))

@@ -34,7 +34,7 @@ class Lock:
             return cls()
         try:
             data = decode(read_text(file).encode())
-            if data["format"] != FORMAT:
+            if data["format"] > FORMAT:
                 raise UsageError(f"{file} was written by a newer toolbus. Upgrade toolbus.")
             servers: dict[str, Tools] = {name: by_name(tools) for name, tools in data["servers"].items()}
             return cls(servers, data["complete"] is not False)
