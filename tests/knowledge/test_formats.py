@@ -117,6 +117,20 @@ def test_a_message_named_as_a_mailbox_names_the_cause():
         read(".mbox", MAIL.encode())
 
 
+@pytest.mark.parametrize("separator", ["From \n", "From - \n", "From 17@xxx Fri Mar 05 09:30:00 +0000 2027\n"])
+def test_each_program_s_mailbox(separator):
+    assert read(".mbox", f"{SEPARATOR}{MAIL}\n{separator}{MAIL}".encode()) == [LETTER, LETTER]
+
+
+def test_a_malformed_message_is_kept_as_it_is_and_costs_no_other():
+    broken = "Subject: =?utf-7?q?+2AA-?=\n\nHello\n"
+    assert read(".mbox", f"{SEPARATOR}{broken}{SEPARATOR}{MAIL}".encode()) == [Section("", broken), LETTER]
+
+
+def test_a_terminal_s_colours_are_not_text():
+    assert read(".txt", b"\x1b[1;32mPassed\x1b[0m")[0].text == "Passed"
+
+
 def test_a_megabyte_of_unclosed_tags_is_read():
     assert read(".eml", b"Content-Type: text/html\n\n" + b"<a " * 300_000 + b"<p>end")[0].text.endswith("\nend\n\n")
 

@@ -5,8 +5,10 @@ import math
 import os
 import random
 import re
+import sqlite3
 import sys
 import threading
+from contextlib import closing
 
 import pytest
 from hypothesis import given
@@ -231,6 +233,39 @@ async def test_two_servers_share_an_index(notes):
         write(notes / f"{number}.txt", f"word{number}x")
     async with opened(notes) as one, opened(notes) as other:
         assert await asyncio.gather(sources(one, "tram"), sources(other, "tram")) == [["notes/trips.md"]] * 2
+
+
+def test_a_new_index_opens_while_another_process_is_making_it(tmp_path):
+    Index(tmp_path, "").close()
+    (path,) = tmp_path.iterdir()
+    with closing(sqlite3.connect(path, isolation_level=None)) as other:
+        other.executescript("PRAGMA journal_mode = DELETE; BEGIN IMMEDIATE")
+        with closing(Index(tmp_path, "")) as index:
+            assert index.stamps() == {}
+
+
+async def test_a_mailbox_from_apple_mail(notes):
+    write(notes / "Inbox.mbox/mbox", "From a@example.com Fri Mar  5 09:30:00 2027\nSubject: Ferry\n\nAt noon.\n")
+    async with opened(notes) as client:
+        assert await sources(client, "ferry") == ["notes/Inbox.mbox/mbox"]
+
+
+async def test_each_limit_from_both_sides(notes, monkeypatch):
+    monkeypatch.setattr(knowledge, "MAX_WHOLE", 2)
+    monkeypatch.setattr(knowledge, "MAX_LISTED", 2)
+    async with opened(notes) as client:
+        assert await sources(client, "tram".rjust(2000), limit=50)
+        assert (await client.call("search", query="x" * 2001)).is_error
+        assert (await client.call("search", query="tram", limit=51)).is_error
+        for before, found in ((63, ["notes/trips.md"]), (64, [])):
+            assert await sources(client, " ".join(map(str, range(100, 100 + before))) + " tram") == found
+        assert (await client.read("knowledge://notes/trips.md")).text == TRIP
+        assert (await client.call("list_sources")).data["note"] == ""
+        write(notes / "zoo.md", f"{TRIP}## More\n\nzebra")
+        assert await sources(client, "zebra") == ["notes/zoo.md"] and len(await client.resources()) == 2
+        assert "Only the first 2" in (await client.call("list_sources")).data["note"]
+        with pytest.raises(McpError, match="too long to read at once"):
+            await client.read("knowledge://notes/zoo.md")
 
 
 async def test_a_place_that_is_not_there_is_no_empty_result(notes):

@@ -88,7 +88,8 @@ class Folders:
 
 
 def kind_of(name: str) -> str:
-    return name[name.rfind(".") :].lower()
+    """Its ending. Apple Mail exports a mailbox as a file named `mbox`, in a folder."""
+    return ".mbox" if name == "mbox" else name[name.rfind(".") :].lower()
 
 
 def _visible(entry: os.DirEntry[str]) -> os.stat_result | None:

@@ -21,7 +21,6 @@ Found = tuple[str, int, Section]  # A source, the number of a passage in it, and
 
 # Terms come from our tokenizer. FTS5's `ascii` splits them at spaces and leaves them otherwise alone.
 _SCHEMA = """
-    PRAGMA journal_mode = WAL;
     PRAGMA synchronous = NORMAL;
     CREATE TABLE IF NOT EXISTS files (source TEXT PRIMARY KEY, stamp TEXT, problem TEXT) WITHOUT ROWID;
     CREATE TABLE IF NOT EXISTS passages (
@@ -157,6 +156,9 @@ def _connect(path: Path) -> sqlite3.Connection:
         path.touch(0o600)
     db = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
     try:
+        # This alone does not wait for a lock. Whoever holds it is making the same change, which lasts.
+        with suppress(sqlite3.OperationalError):
+            db.execute("PRAGMA journal_mode = WAL")
         db.executescript(_SCHEMA)
     except sqlite3.Error:
         db.close()

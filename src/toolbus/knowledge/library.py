@@ -110,7 +110,7 @@ class Library:
             self.index.put(source, stamp, (), problem)
 
     def _passages(self, file: File) -> Iterator[Section]:
-        for section in READERS[kind_of(file.path)](self.folders.read(file)):
+        for section in READERS[kind_of(Path(file.path).name)](self.folders.read(file)):
             for passage in section.passages():
                 if self._closing:
                     raise _Closing

@@ -16,7 +16,8 @@ from toolbus.knowledge.formats.prose import Section, Unreadable, plain_bytes
 MAX_HEADER = 8000
 
 _HEADERS = ("Subject", "From", "To", "Cc", "Date")
-_SEPARATOR = re.compile(rb"^From \S+ .{0,100}\d\d:\d\d.{0,100}\n", re.MULTILINE)
+# It has a sender and a time, or, from Thunderbird, neither.
+_SEPARATOR = re.compile(rb"^From (?:\S+ .{0,100}\d\d:\d\d.{0,100}\n|-? ?\n(?=[\w-]+:))", re.MULTILINE)
 # Mail that declares the first of each pair is commonly written in the second, which contains it.
 _WIDER = {"gb2312": "gb18030", "gbk": "gb18030", "us-ascii": "utf-8", "iso-8859-1": "cp1252"}
 _MARKUP = re.compile(
@@ -45,7 +46,10 @@ def mailbox(data: bytes) -> Iterator[Section]:
     if before.strip():
         raise Unreadable("It is not a mailbox: it does not start with a `From ` line. Name a single message .eml.")
     for each in messages:
-        yield from message(re.sub(rb"(?m)^>(>*From )", rb"\1", each))
+        try:
+            yield from message(re.sub(rb"(?m)^>(>*From )", rb"\1", each))
+        except (ValueError, RecursionError):  # Anyone can send mail, and one malformed message must not cost the rest.
+            yield Section("", each.decode(errors="replace"))
 
 
 def message(data: bytes) -> list[Section]:

@@ -15,6 +15,7 @@ _BLOCK = re.compile(
       | (?P<underlined>\w.*)\n(?P<rule>={3,}|-{3,})[ \t]*$ )""",
     re.VERBOSE | re.MULTILINE,
 )
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")  # In a terminal's saved output, it would join the next word.
 # Where a passage had best end: after a paragraph, a line, a sentence, a clause or a word.
 _ENDINGS = [re.compile(f"(?s:.*)(?:{end})") for end in (r"\n[ \t]*\n", r"\n", r"[.!?]\s|[。！？]", r"[\s，；、]")]
 
@@ -55,7 +56,7 @@ def plain_bytes(data: bytes) -> bytes:
 
 
 def plain(data: bytes) -> list[Section]:
-    return [Section("", decode(data), 1)]
+    return [Section("", _COLOUR.sub("", decode(data)), 1)]
 
 
 def markdown(data: bytes) -> Iterator[Section]:
