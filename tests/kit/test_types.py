@@ -145,6 +145,30 @@ async def test_a_value_arrives_as_its_type_and_returns_as_it_came(hint, sent, va
     assert answer.data == sent
 
 
+class Size(TypedDict, total=False):
+    width: float
+    parts: list[int | None]
+
+
+@pytest.mark.parametrize(
+    ("hint", "sent", "value"),
+    [
+        (Size, [{}, {"width": 1.5, "parts": [1, None]}], [{}, {"width": 1.5, "parts": [1, None]}]),
+        (Size, [{"width": 1.5}, {"width": 2}], [{"width": 1.5}, {"width": 2.0}]),
+        (Size, [{"parts": [1]}, {"parts": [None, 2.0]}], [{"parts": [1]}, {"parts": [None, 2]}]),
+        (dict[str, float], [{"a": 1.5}, {"a": 2}], [{"a": 1.5}, {"a": 2.0}]),
+        (dict[int, int], [{"1": 1}], [{1: 1}]),
+        (set[int], [[1]], [{1}]),
+        (Decimal, [1], [Decimal(1)]),
+    ],
+    ids=str,
+)
+async def test_one_item_that_needs_converting_is_found_among_those_that_do_not(hint, sent, value):
+    async with (server := echoing(list[hint])).client() as client:
+        await client.call("echo", x=sent)
+    assert repr(server.received) == repr(value)
+
+
 @pytest.mark.parametrize(
     ("hint", "sent", "complaint"),
     [

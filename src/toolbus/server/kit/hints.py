@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from enum import Enum
 from functools import cache, partial
+from itertools import chain
 from types import UnionType
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
@@ -32,6 +33,7 @@ _ARRAYS: dict[Any, type] = {
 class Shape(NamedTuple):
     schema: Json
     load: Load | None = None  # None: the JSON is already the value.
+    ready: Callable[[list[Any]], bool] = lambda values: False  # Whether `load` would leave all these as they are.
 
 
 class Shapes:
@@ -69,7 +71,7 @@ class Shapes:
 
     def _class(self, kind: type, args: tuple[Any, ...], hint: Any) -> Shape:
         if kind in SCALARS:
-            return Shape(*SCALARS[kind])
+            return Shape(*SCALARS[kind], lambda values: kind in (int, float) and {*map(type, values)} <= {kind})
         if package_of(kind) == "fastmcp":
             raise UsageError(f"{kind.__name__} is FastMCP's, where toolbus has its own")
         if is_pydantic(kind):
@@ -90,10 +92,10 @@ class Shapes:
 
     def record(self, fields: Iterable[Field], others: bool = False) -> Shape:
         """An object with these fields, loaded as a dict."""
-        properties, required, loads = {}, [], []
+        properties, required, loads, checks = {}, [], [], []
         for name, hint, default, description in fields:
             try:
-                schema, load = self.of(_or_none(hint) if default is None else hint)
+                schema, load, ready = self.of(_or_none(hint) if default is None else hint)
             except UsageError as error:
                 raise UsageError(f"{name}: {error}") from None
             properties[name] = ({"description": description} if description else {}) | schema
@@ -104,14 +106,21 @@ class Shapes:
                     properties[name]["default"] = plain(default)
             if load:
                 loads.append((name, load, UNCHANGED.get(load)))
+                checks.append((name, ready))
         schema = {"type": "object", "properties": properties} | ({"required": required} if required else {})
         schema |= {} if others or self._output else {"additionalProperties": False}
-        return Shape(schema, partial(_load_fields, loads) if loads else None)
+
+        def all_ready(rows: list[Json]) -> bool:
+            return all(ready([row[name] for row in rows if name in row]) for name, ready in checks)
+
+        return Shape(schema, partial(_load_fields, loads) if loads else None, all_ready)
 
     def _instance(self, kind: type, hint: Any) -> Shape:
-        schema, load = self.record(fields_of(hint, self._output))
+        schema, load, ready = self.record(fields_of(hint, self._output))
         if kind.__doc__ and not kind.__doc__.startswith(f"{kind.__name__}("):  # Not the one that Python makes up.
             schema["description"] = inspect.cleandoc(kind.__doc__)
+        if issubclass(kind, dict):  # A `TypedDict`.
+            return Shape(schema, load, ready)
         return Shape(schema, lambda value: kind(**load(value) if load else value))
 
     def _once(self, kind: Any, read: Callable[[], Shape]) -> Shape:
@@ -134,17 +143,22 @@ class Shapes:
         theirs = [note for note in notes if is_pydantic(note)]
         if self._output:  # pydantic will not be the one to write this value, so its schema may not fit.
             notes, theirs = (*(getattr(note, "description", None) for note in theirs), *notes), []
-        schema, load = self._pydantic(Annotated[hint, *theirs]) if theirs else self.of(hint)
+        schema, load, ready = self._pydantic(Annotated[hint, *theirs]) if theirs else self.of(hint)
         for note in notes:
             if isinstance(note, str | dict):
                 schema = schema | ({"description": note} if isinstance(note, str) else note)
-        return Shape(schema, load)
+        return Shape(schema, load, ready)
 
     def _union(self, hints: tuple[Any, ...]) -> Shape:
         arms = [self.of(hint) for hint in hints]
+        schema, first = {"anyOf": [arm.schema for arm in arms]}, arms[0]
         exact = [hint for hint in hints if hint in (str, int, float, bool, type(None))]
-        if len(arms) == 2 and hints[1] is type(None) and (only := arms[0].load):  # Optional: nothing to try.
-            return Shape({"anyOf": [arm.schema for arm in arms]}, lambda value: None if value is None else only(value))
+        if len(arms) == 2 and hints[1] is type(None) and (only := first.load):  # Optional: nothing to try.
+            return Shape(
+                schema,
+                lambda value: None if value is None else only(value),
+                lambda values: first.ready([each for each in values if each is not None]),
+            )
         checks = cache(lambda: [Schema(self.whole(arm.schema)).accepts for arm in arms])
 
         def load(value: Any) -> Any:
@@ -159,7 +173,7 @@ class Shapes:
                     failure = error
             raise failure
 
-        return Shape({"anyOf": [arm.schema for arm in arms]}, load if any(arm.load for arm in arms) else None)
+        return Shape(schema, load if any(arm.load for arm in arms) else None)
 
     def _mapping(self, key_hint: Any, value_hint: Any) -> Shape:
         keys, values = self.of(key_hint), self.of(value_hint)
@@ -169,17 +183,28 @@ class Shapes:
         if not keys.load and not values.load:
             return Shape(schema)
         key, item = keys.load or _same, values.load or _same
-        return Shape(schema, lambda value: {key(from_text(keys.schema, name)): item(value[name]) for name in value})
+
+        def ready(mappings: list[Json]) -> bool:
+            return not keys.load and values.ready([*chain.from_iterable(map(dict.values, mappings))])
+
+        def load(value: Json) -> Any:
+            return value if ready([value]) else {key(from_text(keys.schema, name)): item(value[name]) for name in value}
+
+        return Shape(schema, load, ready)
 
     def _array(self, kind: type, hint: Any) -> Shape:
-        items, load = self.of(hint)
-        schema, ready = {"type": "array", "items": items}, {UNCHANGED.get(load)}
+        items, load, ready = self.of(hint)
+        schema = {"type": "array", "items": items}
         if load is None:
             return Shape(schema, None if kind is list else kind)
         if is_pydantic(hint):  # One call for all of them takes half the time.
             adapter = cache(lambda: _adapter(list[hint]))
             return Shape(schema, lambda value: kind(_load_with_pydantic(adapter(), value)))
-        return Shape(schema, lambda value: kind(value if ready.issuperset(map(type, value)) else map(load, value)))
+        return Shape(
+            schema,
+            lambda value: kind(value if ready(value) else map(load, value)),
+            lambda arrays: kind is list and ready([*chain.from_iterable(arrays)]),
+        )
 
     def _tuple(self, items: list[Shape]) -> Shape:
         size = {"minItems": len(items), "maxItems": len(items)}

@@ -8,6 +8,7 @@ from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
+from itertools import chain
 from math import isfinite
 from operator import attrgetter, itemgetter
 from pathlib import PurePath
@@ -95,15 +96,18 @@ def plain(value: Any) -> Any:
 
 
 def _plain_list(items: list[Any]) -> list[Any]:
-    """A long list mostly holds things of one kind, and is then taken a column at a time, in Python's own loops."""
-    if _are_plain(items, kinds := {*map(type, items)}):
+    """A long list mostly holds things of one kind, and is then taken a column at a time, by `map` and its like."""
+    if _are_plain(items):
         return items.copy()
     if len(items) > _BATCH:
         return [item for at in range(0, len(items), _BATCH) for item in _plain_list(items[at : at + _BATCH])]
-    if len(items) >= _FEW and len(kinds) == 1:
+    if len(items) >= _FEW and len(kinds := {*map(type, items)}) == 1:
         kind: Any = kinds.pop()
-        if kind is dict and (names := _shared_keys(items)):
-            return _by_column([*map(dict.copy, items)], names)
+        if kind is dict and {*map(type, keys := set().union(*items))} == {str}:
+            if min(map(len, items)) == len(keys):
+                return _by_column([*map(dict.copy, items)], keys)
+            if _are_plain([*chain.from_iterable(map(dict.values, items))]):
+                return [*map(dict.copy, items)]
         if names := _dataclass_fields(kind):
             return _by_column(_rows(items, names), names)
         if hasattr(kind, "__pydantic_fields__") and package_of(kind) != "fastmcp":
@@ -111,16 +115,10 @@ def _plain_list(items: list[Any]) -> list[Any]:
     return [*map(plain, items)]
 
 
-def _are_plain(items: list[Any], kinds: set[type]) -> bool:
-    if kinds - _AS_THEY_ARE != {float}:
+def _are_plain(items: list[Any]) -> bool:
+    if (kinds := {*map(type, items)}) - _AS_THEY_ARE != {float}:
         return kinds <= _AS_THEY_ARE
     return isfinite(sum(items if len(kinds) == 1 else filter(float.__instancecheck__, items)))
-
-
-def _shared_keys(rows: list[Json]) -> list[str] | None:
-    """The keys, if every row has the same ones and they are strings."""
-    keys = set().union(*rows)
-    return [*keys] if {*map(type, keys)} == {str} and min(map(len, rows)) == len(keys) else None
 
 
 def _rows(instances: list[Any], names: list[str]) -> list[Json]:
@@ -130,9 +128,9 @@ def _rows(instances: list[Any], names: list[str]) -> list[Json]:
     return rows
 
 
-def _by_column(rows: list[Json], names: list[str]) -> list[Json]:
+def _by_column(rows: list[Json], names: Iterable[str]) -> list[Json]:
     for name in names:
-        if not _are_plain(column := [*map(itemgetter(name), rows)], {*map(type, column)}):
+        if not _are_plain(column := [*map(itemgetter(name), rows)]):
             _fill(rows, name, _plain_list(column))
     return rows
 
