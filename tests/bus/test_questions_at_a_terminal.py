@@ -1,16 +1,19 @@
 """A server's question, put to the person who ran a command."""
 
-import io
 import os
 import pty
+import signal
+from contextlib import contextmanager
+from subprocess import PIPE, Popen
 
 import pytest
 from bus.rig import kit
 from bus.test_cli import written
-from support import toolbus
+from support import PATIENCE, TOOLBUS, toolbus
 
 from toolbus.cli.asking import terminal_context
 
+END_OF_INPUT = "\x04"
 FIELDS = {
     "age": {"type": "integer", "minimum": 18},
     "news": {"type": "boolean", "default": True},
@@ -20,9 +23,18 @@ FIELDS = {
 FORM = {"message": "Who?", "requestedSchema": {"type": "object", "properties": FIELDS, "required": ["age"]}}
 
 
+@contextmanager
+def terminal(keys):
+    keyboard, screen = pty.openpty()
+    with open(keyboard, "wb"), open(screen, "rb") as stdin:
+        os.write(keyboard, keys.replace("|", "\n").encode())
+        yield stdin
+
+
 async def answer(params, keys, monkeypatch):
-    monkeypatch.setattr("sys.stdin", io.StringIO(keys.replace("|", "\n")))
-    return (await terminal_context().channel.ask({"q": {"params": params}}))["q"]
+    with terminal(f"{keys}|{END_OF_INPUT * 10}") as stdin:
+        monkeypatch.setattr("sys.stdin", stdin)
+        return (await terminal_context().channel.ask({"q": {"params": params}}))["q"]
 
 
 @pytest.mark.parametrize(
@@ -57,8 +69,16 @@ async def test_an_address_is_shown_with_its_real_host(url, said, monkeypatch, ca
 
 
 def test_the_command_says_whose_question_it_is(tmp_path):
-    keyboard, terminal = pty.openpty()
-    with open(keyboard, "wb"), open(terminal, "rb") as stdin:
-        os.write(keyboard, b"y\nteal\ny\n")
+    with terminal("y|teal|y|") as stdin:
         done = toolbus("call", "-c", written(tmp_path, up=kit()), "up:ask", input=None, stdin=stdin)
     assert done.stdout == "teal\n" and "The server of up:ask asks: Which colour?" in done.stderr
+
+
+def test_ctrl_c_does_not_wait_for_an_answer(tmp_path):
+    command = [TOOLBUS, "call", "-c", written(tmp_path, up=kit()), "up:ask"]
+    with terminal("") as stdin:
+        process = Popen(command, stdin=stdin, stderr=PIPE)
+        assert b"asks" in process.stderr.readline()
+        process.send_signal(signal.SIGINT)
+        process.communicate(timeout=PATIENCE)
+    assert process.returncode == 130

@@ -1,12 +1,15 @@
 """The terminal as a call's way back: progress and logs go to stderr, and a server's questions to the person."""
 
 import asyncio
+import os
 import sys
+import threading
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-from toolbus.cli.showing import exactly, note, typed
+from toolbus.cli.showing import exactly, inert, note
 from toolbus.protocol.endpoint import Channel, Context
 from toolbus.protocol.messages import object_param
 from toolbus.protocol.revisions import LOG, PROGRESS
@@ -35,19 +38,27 @@ class _Terminal(Channel):
             note(f"{params.get('level')}: {params.get('data')}")
 
     async def ask(self, questions: dict[str, Json]) -> dict[str, Json]:
-        return {key: await asyncio.to_thread(self._elicit, each) for key, each in questions.items()}
+        return {key: await self._elicit(each) for key, each in questions.items()}
 
-    def _elicit(self, question: Json) -> Json:
+    async def _elicit(self, question: Json) -> Json:
         params = object_param(question, "params")
         note(f"{self._asker} asks: {params.get('message')}")
         if params.get("mode") == "url":
             note(_address(str(params.get("url"))))
-            return {"action": _action("Will you open it?")}
-        return _form(object_param(params, "requestedSchema"))
+            return {"action": await _action("Will you open it?")}
+        return await _form(object_param(params, "requestedSchema"))
 
 
-def _action(question: str) -> str:
-    said = _YES_OR_NO.get(typed(f"{question} [y/n, or Enter to cancel]").lower())
+async def line_for(prompt: str) -> str:
+    """What the person types next. It uses no thread of the loop's, nor stdin's buffer: Ctrl-C would wait for those."""
+    print(f"{inert(prompt)}: ", end="", file=sys.stderr, flush=True)
+    line: Future[bytes] = Future()
+    threading.Thread(target=lambda: line.set_result(os.read(sys.stdin.fileno(), 2**20)), daemon=True).start()
+    return (await asyncio.shield(asyncio.wrap_future(line))).decode(errors="replace").strip()
+
+
+async def _action(question: str) -> str:
+    said = _YES_OR_NO.get((await line_for(f"{question} [y/n, or Enter to cancel]")).lower())
     return "cancel" if said is None else "accept" if said else "decline"
 
 
@@ -60,23 +71,23 @@ def _address(url: str) -> str:
     return f"  {exactly(url)}\n  Its host is {exactly(host)}.{odd}"
 
 
-def _form(schema: Json) -> Json:
+async def _form(schema: Json) -> Json:
     properties = object_param(schema, "properties")
     fields = {name: object_param(properties, name) for name in properties}
     content = {name: field["default"] for name, field in fields.items() if "default" in field}
-    action = _action("Answer it?" if fields else "Accept?")
+    action = await _action("Answer it?" if fields else "Accept?")
     while fields and action == "accept":
         for name, field in fields.items():
             now = f" [{encode(content[name]).decode()}]" if name in content else ""
-            if text := typed(f"  {field.get('title', name)} ({_hint(field)}){now}:"):
+            if text := await line_for(f"  {field.get('title', name)} ({_hint(field)}){now}"):
                 content[name] = _value(text, field)
         problems = []
         with suppress(ValueError):  # Of a schema that is not valid, its server is the judge.
             problems = Schema(schema).problems(content)
         note("\n".join(problems) or encode(content).decode())
-        if not problems and _action("Send this?") == "accept":
+        if not problems and await _action("Send this?") == "accept":
             break
-        action = _action("Change your answers?")
+        action = await _action("Change your answers?")
     return {"action": action, "content": content} if action == "accept" else {"action": action}
 
 

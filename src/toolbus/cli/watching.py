@@ -1,12 +1,9 @@
 """A run on the terminal: its progress, its questions and its ending."""
 
-import asyncio
-import os
 import shlex
 import sys
-import threading
-from concurrent.futures import Future
 
+from toolbus.cli.asking import line_for
 from toolbus.cli.reaching import Operate, Where
 from toolbus.cli.showing import note, say, show_output, summary, table
 from toolbus.orchestration.templates import as_text
@@ -44,23 +41,15 @@ async def _decision(asked: Json) -> Json | None:
     """Only an explicit answer is one. Any other leaves the run waiting."""
     _show_question(asked)
     verdicts = {_ANSWERS[each]: each for each in asked["choices"]}
-    typed = await _line(" / ".join(f"[{word[0]}]{word[1:]}" for word in verdicts))
+    typed = await line_for(" / ".join(f"[{word[0]}]{word[1:]}" for word in verdicts))
     verdict = next((each for word, each in verdicts.items() if typed.lower() in (word, word[0])), None)
     if verdict == "edit":
         try:
-            return {"verdict": verdict, "value": decode((await _line("Instead, as JSON on one line")).encode())}
+            return {"verdict": verdict, "value": decode((await line_for("Instead, as JSON on one line")).encode())}
         except ValueError as error:
             note(f"That is not valid JSON: {error}.")
             return await _decision(asked)
-    return verdict and {"verdict": verdict, "reason": await _line("Why (optional)") if verdict == "reject" else ""}
-
-
-async def _line(prompt: str) -> str:
-    print(f"{prompt}: ", end="", file=sys.stderr, flush=True)
-    line: Future[str] = Future()
-    # Neither a thread of the loop's nor stdin's buffer, since Ctrl-C would have to wait for those.
-    threading.Thread(target=lambda: line.set_result(os.read(0, 2**20).decode(errors="replace")), daemon=True).start()
-    return (await asyncio.shield(asyncio.wrap_future(line))).strip()
+    return verdict and {"verdict": verdict, "reason": await line_for("Why (optional)") if verdict == "reject" else ""}
 
 
 def _show_question(asked: Json) -> None:
