@@ -72,3 +72,12 @@ async def test_a_file_that_cannot_be_mounted_says_why(source, said, tmp_path):
     async with bus_of(up={"python": f"{tmp_path}/bad.py:server"}) as bus:
         with pytest.raises(McpError, match=said):
             await bus.call("up:any")
+
+
+async def test_a_tool_cannot_change_its_callers_arguments(tmp_path):
+    tool = "@server.tool\ndef take(words: list[str]) -> str:\n    return words.pop()"
+    (file := tmp_path / "taker.py").write_text(f"import toolbus\nserver = toolbus.Server('taker')\n{tool}")
+    arguments = {"words": ["a", "b"]}
+    async with bus_of(up={"python": f"{file}:server"}) as bus:
+        assert (await bus.call("up:take", arguments)).text == "b"
+    assert arguments == {"words": ["a", "b"]}

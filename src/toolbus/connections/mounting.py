@@ -3,9 +3,9 @@
 import asyncio
 import inspect
 import sys
-from collections.abc import AsyncIterator, MutableMapping
+from collections.abc import AsyncIterator, Awaitable, MutableMapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module, util
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from toolbus.protocol.endpoint import Context, Handler, Request
 from toolbus.protocol.errors import OutcomeUnknown, UsageError, did_you_mean
 from toolbus.protocol.revisions import DISCOVER, MODERN
 from toolbus.protocol.tasks import Tasks
-from toolbus.protocol.wire import MAX_MESSAGE, Json
+from toolbus.protocol.wire import MAX_MESSAGE, Json, decode, encode
 from toolbus.server.asgi import App
 
 
@@ -61,7 +61,7 @@ class _Local:
 
 def mounted(server: Any, settings: ServerSettings) -> AbstractAsyncContextManager[Connection]:
     if hasattr(server, "handle"):
-        return _ours(server)
+        return _ours(server, _with_own_arguments(server.handle) if settings.python else server.handle)
     if hasattr(server, "http_app"):
         return _theirs(server.http_app(path="/mcp"), settings)
     if hasattr(server, "streamable_http_app"):
@@ -71,12 +71,24 @@ def mounted(server: Any, settings: ServerSettings) -> AbstractAsyncContextManage
     raise UsageError(f"{settings.python} is a {type(server).__name__}, not a toolbus, SDK or FastMCP server")
 
 
+def _with_own_arguments(handle: Handler) -> Handler:
+    """A tool may change a list that it is given, which its caller, a second try or a fallback still needs."""
+
+    def handle_a_copy(request: Request, ctx: Context) -> Awaitable[Json]:
+        arguments = request.params.get("arguments")
+        if type(arguments) is dict and not {list, dict}.isdisjoint(map(type, arguments.values())):
+            request = replace(request, params=request.params | {"arguments": decode(encode(arguments))})
+        return handle(request, ctx)
+
+    return handle_a_copy
+
+
 @asynccontextmanager
-async def _ours(server: Any) -> AsyncIterator[Any]:
+async def _ours(server: Any, handle: Handler) -> AsyncIterator[Any]:
     async with server.running() if hasattr(server, "running") else AsyncExitStack():
-        found = await server.handle(Request(DISCOVER, {}), Context())
+        found = await handle(Request(DISCOVER, {}), Context())
         about = {"serverInfo": getattr(server, "info", None), "protocolVersion": MODERN, "transport": "in-process"}
-        yield _Local(server.handle, found | about)
+        yield _Local(handle, found | about)
 
 
 @asynccontextmanager
