@@ -66,8 +66,14 @@ _encode: Callable[[Any], bytes]
 try:
     import msgspec.json
 
-    _decode = msgspec.json.Decoder(float_hook=_exact).decode
+    _rounded = msgspec.json.Decoder().decode
     _encode = msgspec.json.Encoder(decimal_format="number").encode
+
+    def _float(text: str) -> Any:
+        """msgspec reads and writes a float several times faster than Python, and most come back as they were."""
+        return number if _encode(number := _rounded(text)) == text.encode() else _exact(text)
+
+    _decode = msgspec.json.Decoder(float_hook=_float).decode
 except ImportError:
     _decode, _encode = _standard_decode, _standard_encode
 

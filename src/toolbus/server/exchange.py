@@ -87,6 +87,7 @@ class Exchange:
         """End the response, with a reply or without."""
         if self._watcher:
             self._watcher.cancel()
+            self._watcher = None  # Its traceback will hold us, which would make a cycle.
         if self._writer is None:
             self.closed = True
             if reply is None or status != 200 or headers:

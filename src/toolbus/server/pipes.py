@@ -8,7 +8,7 @@ from toolbus.protocol.framing import Lines
 from toolbus.protocol.wire import encode
 
 MAX_BACKLOG = 16 * 2**20  # Bytes waiting for a reader, past which notifications are dropped.
-_FLUSH_AT = 2**15
+_LARGE = 2**15
 
 
 class Pipe(asyncio.Protocol):
@@ -44,11 +44,12 @@ class Pipe(asyncio.Protocol):
 
     def send(self, message: Any) -> None:
         data = encode(message)
+        if len(data) > _LARGE and not self.writer.is_closing():  # Joining it to others would only copy it.
+            self.flush()
+            return self.writer.writelines((data, b"\n"))
         if not self._queued:
             self._loop.call_soon(self.flush)
         self._queued.append(data)
-        if len(data) > _FLUSH_AT:  # Waiting would save nothing, and the reader can be at work meanwhile.
-            self.flush()
 
     def flush(self) -> None:
         queued, self._queued = self._queued, []

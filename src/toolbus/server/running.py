@@ -43,5 +43,5 @@ def settle_memory() -> None:
     """Once started: what is loaded stays for good, and calls make little cyclic garbage, so look for it less often."""
     gc.freeze()
     # Once glibc has freed a block this large, it stops handing memory back and asking again for each large message.
-    bytes(2**23)
+    bytes(2**25 - 2**13)
     gc.set_threshold(20_000, 1, 1)  # When failures do make some, the older generations must not hoard it.

@@ -8,7 +8,7 @@ from toolbus.protocol.wire import MAX_HELD
 from toolbus.server.asgi import Receive, Transmit
 
 MAX_HEAD = 2**20  # Bytes of a request's address and headers.
-_JSON_REPLY = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
+_JSON_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
 
 
 def arrived(receive: Receive) -> bytes | None:
@@ -28,7 +28,7 @@ def replied(send: Transmit, body: bytes) -> bool:
         return False
     if cycle.default_headers or not cycle.keep_alive:  # The connection is to close, and the reply must say so.
         return False
-    cycle.transport.write(_JSON_REPLY % (len(body), body))
+    cycle.transport.writelines((_JSON_HEAD % len(body), body))
     cycle.response_started = cycle.response_complete = True
     cycle.on_response()
     return True
