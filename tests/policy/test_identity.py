@@ -7,8 +7,9 @@ import pytest
 from aiohttp import web as aioweb
 from aiohttp.test_utils import TestServer as Site
 from bus.rig import legacy, shake_hands, web
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 from policy.rig import edit, governed, governed_port, ran, token_for
+from support import until
 
 from toolbus.policy import oidc
 from toolbus.protocol.endpoint import Context
@@ -99,7 +100,8 @@ async def test_a_session_belongs_to_whoever_opened_it_and_its_stream_ends_with_t
 
 class Issuer:
     def __init__(self):
-        self.keys, self.fetches = {}, 0
+        self.keys, self.fetches, self.others, self.answers = {}, 0, [], asyncio.Event()
+        self.answers.set()
         self.add_key("first")
         app = aioweb.Application()
         app.router.add_get("/.well-known/openid-configuration", self.metadata)
@@ -114,8 +116,9 @@ class Issuer:
 
     async def key_set(self, request):
         self.fetches += 1
+        await self.answers.wait()
         public = {id: jwt.algorithms.ECAlgorithm.to_jwk(key.public_key(), True) for id, key in self.keys.items()}
-        return aioweb.json_response({"keys": [key | {"kid": id} for id, key in public.items()]})
+        return aioweb.json_response({"keys": self.others + [key | {"kid": id} for id, key in public.items()]})
 
     def token(self, kid="first", key=None, algorithm="ES256", **claims):
         usual = {"iss": self.url, "aud": "bus", "sub": "ann", "exp": time.time() + 600, "realm": {"groups": ["eng"]}}
@@ -154,6 +157,47 @@ async def test_keys_are_fetched_again_when_they_turn_but_not_for_every_stranger(
         assert (await whoami(bus, issuer.token("second")), issuer.fetches) == (401, 1)
         monkeypatch.setattr(oidc, "KEYS_PAUSE", 0)
         assert (await whoami(bus, issuer.token("second")))["name"] == "oidc:ann"
+
+
+@pytest.mark.parametrize("algorithm", ["EdDSA", "Ed25519"])
+async def test_keys_of_two_types_may_share_an_id(issuer, algorithm):
+    key = ed25519.Ed25519PrivateKey.generate()
+    issuer.others = [jwt.algorithms.OKPAlgorithm.to_jwk(key.public_key(), True) | {"kid": "first"}]
+    async with governed_port(oidc=issuer.settings) as bus:
+        for token in (issuer.token(), issuer.token(key=key, algorithm=algorithm)):
+            assert (await whoami(bus, token))["name"] == "oidc:ann"
+
+
+async def test_old_keys_serve_while_new_ones_are_fetched_and_for_so_long_only(issuer, monkeypatch):
+    async with governed_port(oidc=issuer.settings) as bus:
+        await whoami(bus, issuer.token())
+        monkeypatch.setattr(oidc, "KEYS_PAUSE", 0)
+        monkeypatch.setattr(oidc, "_KEYS_FRESH", 0)
+        issuer.answers.clear()
+        assert (await bus.node.governance.verify(issuer.token())).name == "oidc:ann"
+        assert issuer.fetches == 1  # It has not waited even for the fetch to begin.
+        withdrawn = issuer.keys.pop("first")
+        issuer.answers.set()
+
+        async def is_refused():
+            return await whoami(bus, issuer.token(key=withdrawn)) == 401
+
+        await until(is_refused)
+        issuer.add_key("first")
+        token = issuer.token()
+        assert (await whoami(bus, issuer.token()))["name"] == "oidc:ann"
+        await issuer.site.close()
+        monkeypatch.setattr(oidc, "_KEYS_USABLE", 0)
+        assert await whoami(bus, token) == 503
+
+
+async def test_settings_that_do_not_fit_the_issuer_are_named_in_the_log(issuer, monkeypatch):
+    said = []
+    monkeypatch.setattr(oidc.log, "handle", lambda record: said.append((record.levelname, record.getMessage())))
+    for wrong, cause in (({"audience": "other"}, "Audience"), ({"issuer": f"{issuer.url}/"}, "must be exactly")):
+        async with governed_port(oidc=issuer.settings | wrong) as bus:
+            assert await whoami(bus, issuer.token()) in (401, 503)
+        assert any(level == "WARNING" and cause in text for level, text in said)
 
 
 async def test_the_challenge_leads_a_client_to_the_issuer(issuer):

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,13 +14,18 @@ import jwt
 from toolbus.policy.settings import OidcSettings
 from toolbus.protocol.endpoint import Caller
 from toolbus.protocol.errors import Unavailable, UsageError
+from toolbus.protocol.tasks import unwatched
 from toolbus.protocol.wire import Json, decode
 from toolbus.server.gate import is_loopback
 
 log = logging.getLogger("toolbus.policy")
 WELL_KNOWN = "/.well-known/oauth-protected-resource"
 # Never a shared secret: the issuer's public key would pass for one.
-_ALGORITHMS = [*(family + bits for family in ("RS", "PS", "ES") for bits in ("256", "384", "512")), "EdDSA"]
+_KEY_TYPES = {"EdDSA": "OKP", "Ed25519": "OKP"} | {
+    f"{family}{bits}": kind for family, kind in (("RS", "RSA"), ("PS", "RSA"), ("ES", "EC")) for bits in (256, 384, 512)
+}
+with suppress(ValueError):  # RFC 9864's name for EdDSA, unless PyJWT has learned it.
+    jwt.register_algorithm("Ed25519", jwt.get_algorithm_by_name("EdDSA"))
 KEYS_PAUSE, _KEYS_FRESH, _KEYS_USABLE = 10, 300, 3600
 _LEEWAY, _REMEMBERED_FOR, _MOST_REMEMBERED = 30, 60, 10_000
 
@@ -40,7 +46,7 @@ class Issuer:
         self._roles = mapped or {role: (role,) for role in roles}
         self._keys: list[Json] = []
         self._fetched_at = self._tried_at = float("-inf")
-        self._fetching = asyncio.Lock()
+        self._fetching: asyncio.Task[None] | None = None
         self._known: dict[bytes, tuple[Caller, float]] = {}
 
     def keep_keys_of(self, earlier: "Issuer") -> None:
@@ -54,7 +60,11 @@ class Issuer:
         try:
             claims = await self._claims(token)
         except (jwt.PyJWTError, TypeError, ValueError) as error:
-            log.debug("a JWT was refused: %s", error)
+            # Only a token that the issuer has signed gets so far as these, so strangers cannot fill the log.
+            is_misfit = isinstance(
+                error, jwt.InvalidAudienceError | jwt.InvalidIssuerError | jwt.MissingRequiredClaimError
+            )
+            log.log(logging.WARNING if is_misfit else logging.DEBUG, "a JWT was refused: %s", error)
             return None
         name = claims[self.settings.name_claim]
         if not isinstance(name, str) or not 0 < len(name) <= 255 or not name.isprintable():
@@ -68,13 +78,13 @@ class Issuer:
 
     async def _claims(self, token: str) -> Json:
         header, settings = jwt.get_unverified_header(token), self.settings
-        if (algorithm := header.get("alg")) not in _ALGORITHMS:
+        if (algorithm := header.get("alg")) not in _KEY_TYPES:
             raise jwt.InvalidAlgorithmError("its algorithm is not allowed")
-        key = await self._key(header.get("kid"))
+        key = await self._key(header.get("kid"), algorithm)
         claims = jwt.decode(
             token,
-            jwt.PyJWK(key, key.get("alg", algorithm)),
-            _ALGORITHMS,
+            jwt.get_algorithm_by_name(algorithm).from_jwk(key),
+            [algorithm],
             {"require": ["exp", settings.name_claim]},
             audience=settings.audience,
             issuer=settings.issuer,
@@ -93,12 +103,23 @@ class Issuer:
             return found.split() if path in ("scope", "scp") else [found]
         return [value for value in found if isinstance(value, str)] if isinstance(found, list) else []
 
-    async def _key(self, id: str | None) -> Json:
+    async def _key(self, id: str | None, algorithm: str) -> Json:
         def matching() -> list[Json]:
-            return [key for key in self._keys if id in (None, key.get("kid"))]
+            """Keys of different types may share an id."""
+            named = (key for key in self._keys if id in (None, key.get("kid")))
+            return [
+                key
+                for key in named
+                if (key.get("kty"), key.get("alg", algorithm)) == (_KEY_TYPES[algorithm], algorithm)
+            ]
 
-        if not matching() or time.monotonic() - self._fetched_at > _KEYS_FRESH:
-            await self._refresh()
+        age = time.monotonic() - self._fetched_at
+        must_wait = age > _KEYS_USABLE or not matching()  # An issuer that hangs delays nobody whose key is known.
+        # Anyone can send a token with an unknown key, so the issuer is asked only now and then.
+        if (must_wait or age > _KEYS_FRESH) and time.monotonic() - self._tried_at >= KEYS_PAUSE:
+            self._fetching = self._fetching or unwatched(self._refresh())
+            if must_wait:
+                await asyncio.shield(self._fetching)
         if time.monotonic() - self._fetched_at > _KEYS_USABLE:
             raise Unavailable("The issuer's keys cannot be fetched.")
         if not (keys := matching()):
@@ -106,18 +127,15 @@ class Issuer:
         return keys[0]
 
     async def _refresh(self) -> None:
-        """Anyone can send a token with an unknown key, so the issuer is asked only now and then."""
-        async with self._fetching:
-            if time.monotonic() - self._tried_at < KEYS_PAUSE:
-                return
-            try:
-                async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(5), trust_env=True) as session:
-                    keys = (await _get(session, self.settings.jwks_url or await self._discover(session)))["keys"]
-                self._keys = [key for key in keys if key.get("use", "sig") == "sig"]
-                self._fetched_at = time.monotonic()
-            except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError, AttributeError) as error:
-                log.warning("the keys of %s cannot be fetched: %r", self.settings.issuer, error)
-            self._tried_at = time.monotonic()
+        try:
+            async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(5), trust_env=True) as session:
+                keys = (await _get(session, self.settings.jwks_url or await self._discover(session)))["keys"]
+            self._keys = [key for key in keys if key.get("use", "sig") == "sig"]
+            self._fetched_at = time.monotonic()
+        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError, AttributeError) as error:
+            log.warning("the keys of %s cannot be fetched: %r", self.settings.issuer, error)
+        finally:
+            self._tried_at, self._fetching = time.monotonic(), None
 
     async def _discover(self, session: aiohttp.ClientSession) -> str:
         issuer = urlsplit(self.settings.issuer.rstrip("/"))
@@ -126,8 +144,10 @@ class Issuer:
         except aiohttp.ClientResponseError:
             path = f"/.well-known/oauth-authorization-server{issuer.path}"
             metadata = await _get(session, issuer._replace(path=path).geturl())
-        if metadata["issuer"] != self.settings.issuer or not _is_safe(metadata["jwks_uri"]):
-            raise ValueError("its metadata names another issuer, or keys at an address that is not https")
+        if metadata["issuer"] != self.settings.issuer:
+            raise ValueError(f"it calls itself {metadata['issuer']}, and oidc.issuer must be exactly that")
+        if not _is_safe(metadata["jwks_uri"]):
+            raise ValueError("its keys are at an address that is not https")
         return str(metadata["jwks_uri"])
 
     def resource(self, own_address: str) -> str:
