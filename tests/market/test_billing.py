@@ -1,12 +1,13 @@
 """What is billed, and what a budget stops."""
 
 import asyncio
+import random
 import sys
 from decimal import Decimal
 
 import psycopg
 import pytest
-from bus.rig import bus_of
+from bus.rig import bus_of, raw
 from hypothesis import given
 from hypothesis import strategies as st
 from market.rig import WEATHER
@@ -218,3 +219,11 @@ async def test_more_calls_at_once_than_one_transaction_takes():
         outcomes = await asyncio.gather(*(outcome(bus) for _ in range(1200)))
         statement = await bus.operate("market_usage")
     assert (outcomes.count("ok"), statement["total"], statement["held"]) == (1100, "110.00", {})
+
+
+async def test_a_tool_whose_name_is_too_long_for_postgresql_is_billed(database):  # noqa: F811
+    name = random.Random(1).randbytes(2000).hex()
+    server = raw([{"name": name, "inputSchema": {"type": "object"}}], tools_call='{"content": []}')
+    async with Bus.from_config(shop(servers={"weather": server}, cluster={"database": database})) as bus:
+        assert await outcome(bus, tool=f"weather:{name}") == "ok"
+        assert (await bus.operate("market_usage"))["total"] == "0.10"

@@ -113,7 +113,8 @@ async def test_only_a_peer_is_believed_about_its_caller_and_gains_nothing_by_it(
         assert "Unknown tool" in (await call(partner, {"name": "owner"}, "shop__ask"))["error"]["message"]
         assert [row["caller"] for row in await bus.operate("audit")] == ["partner:owner", "user"]
         assert "loop" in (await call(partner, {"name": "ada", "via": ["a", "b"] * 8}))["error"]["message"]
-        for claim in ("ada", {"name": ""}, {"name": "a\nb"}, {"name": "ada", "via": "a"}, {"name": "x" * 2000}):
+        assert "result" in await call(partner, {"name": "é" * 500, "via": ["a"] * 15})
+        for claim in ("ada", {"name": ""}, {"name": "a\nb"}, {"name": "ada", "via": "a"}, {"name": "é" * 501}):
             assert (await call(partner, claim))["error"]["code"] == -32602
 
 

@@ -1,12 +1,15 @@
 """Two nodes on one PostgreSQL and one Redis."""
 
 import asyncio
+import random
 from datetime import date, timedelta
 from decimal import Decimal
 
 from policy.rig import ANN, BOB, call, first_pending, governed, outcome, token_for, usage_rows
 from services import database, postgres, redis  # noqa: F401
 from support import until
+
+from toolbus.protocol.endpoint import Caller
 
 
 async def test_tokens_approvals_quotas_and_the_audit_are_shared(database):  # noqa: F811
@@ -64,3 +67,11 @@ async def test_no_value_can_stop_the_fold(database):  # noqa: F811
         await outcome(call(bus, BOB, "nothing", huge=huge, deep=deep, text="\0\ud800"))
         [row] = await bus.operate("audit")
     assert row["arguments"] == {"huge": huge, "deep": None, "text": "\ufffd\ufffd"}
+
+
+async def test_no_name_is_too_long_for_the_audits_indexes(database):  # noqa: F811
+    wide = "".join(map(chr, random.Random(1).choices(range(0x20000, 0x2A000), k=1000)))  # It does not compress.
+    async with governed(cluster={"database": database}) as bus:
+        for caller, tool in ((wide, "vault:look"), (wide, wide), ("a" * 1200, "vault:look")):
+            await outcome(call(bus, Caller(caller, ("client",)), tool))
+        assert [row["caller"] for row in await bus.operate("audit")] == ["a" * 1200, wide[:300], wide[:300]]

@@ -30,6 +30,7 @@ from toolbus.store.policy_tables import usage
 
 log = logging.getLogger("toolbus.market")
 _RETRY, _BATCH, _PATIENCE = 0.5, 500, 10.0
+_LONGEST_TOOL = 200  # A charge is a key, and PostgreSQL refuses one over 2,704 bytes.
 _HOLD = holds.insert()
 _END_HOLDS = holds.delete().where(holds.c.id.in_(sa.bindparam("ids", expanding=True))).returning(holds.c.id)
 
@@ -99,8 +100,8 @@ class Accounts:
             its = prices.get(entry.server)
             if not (its and request.method == CALL and (price := its.get(entry.key, its.get("*")))):
                 return onward(request, ctx)
-            terms = subscriptions[entry.server]
-            charge = _Charge(this_month(), caller.name, terms.publisher, terms.listing, terms.version, entry.id, price)
+            terms, tool = subscriptions[entry.server], entry.id[:_LONGEST_TOOL]
+            charge = _Charge(this_month(), caller.name, terms.publisher, terms.listing, terms.version, tool, price)
             call = _Call(charge, (charge.month, _payer(caller)), self._budget(caller))
             return self._billed(call, partial(onward, request, ctx))
 
@@ -155,13 +156,16 @@ class Accounts:
             row = {"month": account[0], "caller": account[1], "amount": amount}
             return int(connection.execute(self._add_spending, row).scalar_one())
 
-        # Adding nothing locks an account. All nodes lock in one order, so none waits on another in a circle.
-        accounts = {call.account for call in starting} | {call.account for call in ending if not call.earned}
-        before = {account: spend(account, 0) for account in sorted(accounts)}
-        spent = Counter(before)
+        # The prices are added first, which also locks each account, and put right if any is refused or given back.
+        asked = Counter({call.account: 0 for call in ending if not call.earned})
+        for call in starting:
+            asked[call.account] += call.charge.price
+        # All nodes lock in one order, so none waits on another in a circle.
+        stored = {account: spend(account, amount) for account, amount in sorted(asked.items())}
+        spent = Counter({account: stored[account] - amount for account, amount in asked.items()})
         self._hold(connection, starting, spent)
         self._settle(connection, ending, spent)
-        for account, amount in before.items():
+        for account, amount in stored.items():
             if spent[account] != amount:
                 spend(account, spent[account] - amount)
 

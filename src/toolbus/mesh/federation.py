@@ -17,7 +17,7 @@ from toolbus.protocol.revisions import KINDS, Kind
 from toolbus.protocol.wire import Json
 
 ROUTE = "toolbus/route"  # In an item's `_meta`: its `id` at its origin, and the `buses` from the nearest to that.
-MOST_HOPS, LONGEST_NAME = 16, 1000
+MOST_HOPS, LONGEST_NAME = 16, 1000  # A name is in bytes, as PostgreSQL's limit on a key is.
 Routes = dict[tuple[str, str], Json]  # Those of one server, by each item's list and key.
 
 
@@ -49,7 +49,7 @@ def _on_behalf(peer: Caller, claim: Any) -> Caller:
 
 def _are_names(names: Any) -> bool:
     return type(names) is list and all(
-        type(name) is str and 0 < len(name) <= LONGEST_NAME and name.isprintable() for name in names
+        type(name) is str and name.isprintable() and 0 < len(name.encode()) <= LONGEST_NAME for name in names
     )
 
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from toolbus.policy.folding import fold
 from toolbus.policy.journal import Journal, journals_in
 from toolbus.policy.recording import Recorder
 from toolbus.policy.settings import AuditSettings
+from toolbus.policy.times import from_micros, to_micros
 from toolbus.protocol.errors import Unavailable
 from toolbus.protocol.wire import Json, decode
 from toolbus.store.database import Store, StoreError
@@ -23,7 +24,6 @@ log = logging.getLogger("toolbus.policy")
 # While the journal grows by more than `_BUSY` bytes a second, folding waits, up to a backlog or a delay.
 _BUSY, _MOST_BACKLOG, _LONGEST_DELAY = 2**18, 2**27, 60
 _PRUNED_AT_ONCE = 10_000
-_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 class Audit:
@@ -74,10 +74,10 @@ class Audit:
             if overdue or backlog > (_MOST_BACKLOG if busy else 0):
                 try:
                     await self.fold()
-                except (StoreError, Unavailable) as error:
+                except Exception as error:  # Whatever it is, `status` must tell of it, and the next try may do.
                     if not self.problem:
                         log.warning("the audit stays in its journal for now: %s", error)
-                    self.problem = error.message
+                    self.problem = str(error)
 
     async def close(self) -> None:
         self._background.cancel()
@@ -114,9 +114,9 @@ class Audit:
         if without:
             query = query.where(audit.c.outcome.not_in(without))
         if since:
-            query = query.where(at >= _micros(since))
+            query = query.where(at >= to_micros(since))
         if until:
-            query = query.where(at < _micros(until))
+            query = query.where(at < to_micros(until))
         if before is not None:
             edge = sa.select(audit.c.at).where(audit.c.id == before).correlate(None).scalar_subquery()
             query = query.where(at <= edge, (audit.c.at + 0 < edge) | (audit.c.id + 0 < before))
@@ -145,14 +145,10 @@ def _tools_like(pattern: str) -> sa.Select[Any]:
     return sa.select(names.c.tool).where(_like(names.c.tool, pattern))
 
 
-def _micros(moment: datetime) -> int:
-    return (moment.astimezone(UTC) - _EPOCH) // timedelta(microseconds=1)
-
-
 def _shown(row: sa.Row[Any]) -> Json:
     return {
         "id": row.id,
-        "time": (_EPOCH + timedelta(microseconds=row.at)).isoformat(timespec="microseconds"),
+        "time": from_micros(row.at).isoformat(timespec="microseconds"),
         "caller": row.caller,
         "via": decode(row.via.encode()) if row.via else [],
         "method": row.method,

@@ -11,7 +11,6 @@ from typing import Any
 
 import msgspec
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import JSONB
 
 from toolbus.policy.journal import is_abandoned, lines_in, remove, segments
 from toolbus.policy.recording import FIELDS
@@ -103,14 +102,17 @@ def _is_json(data: bytes) -> bool:
 
 @cache
 def _add_rows(dialect: str) -> sa.Executable:
-    lines = sa.bindparam("lines", type_=sa.String)
-    each = sa.func.json_each(lines) if dialect == "sqlite" else sa.func.jsonb_array_elements(sa.cast(lines, JSONB))
+    each = sa.text("json_each(:lines)" if dialect == "sqlite" else "jsonb_array_elements(CAST(:lines AS jsonb))")
     field = "json_extract(value, '$[{}]')" if dialect == "sqlite" else "value ->> {}"
-    columns = {
+    columns: dict[str, sa.ColumnElement[Any]] = {
         name: sa.cast(sa.literal_column(field.format(index)), audit.c[name].type)
         for index, name in enumerate(FIELDS)
         if name in audit.c
     }
+    if dialect == "postgresql":  # It refuses an index entry over 2,704 bytes, and one entry has a caller and a tool.
+        for name in ("caller", "tool", "sent_to"):
+            whole = columns[name]
+            columns[name] = sa.case((sa.func.octet_length(whole) > 1200, sa.func.left(whole, 300)), else_=whole)
     return audit.insert().from_select(list(columns), sa.select(*columns.values()).select_from(each))
 
 
