@@ -28,19 +28,25 @@ def with_tools(document, **described):
 
 @contextlib.contextmanager
 def website(answer):
-    """`answer(path)` gives JSON, bytes, None for 404, or an address to redirect to. It has `url` and `asked`."""
+    """`answer(path)` gives JSON, bytes, a status and JSON, None for 404, or an address to redirect to.
+    It has `url` and `asked`."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             site.asked.append((self.path, self.headers.get("authorization")))
             reply = answer(self.path)
+            status, reply = reply if isinstance(reply, tuple) else (200, reply)
             body = reply if isinstance(reply, bytes) else json.dumps(reply or {"detail": "Not found"}).encode()
-            self.send_response(404 if reply is None else 307 if isinstance(reply, str) else 200)
+            self.send_response(404 if reply is None else 307 if isinstance(reply, str) else status)
             if isinstance(reply, str):
                 self.send_header("location", reply)
             self.send_header("content-length", str(len(body)))
             self.end_headers()
             self.wfile.write(body)
+
+        def do_POST(self):
+            self.rfile.read(int(self.headers["content-length"]))
+            self.do_GET()
 
         def log_message(self, *_):
             pass

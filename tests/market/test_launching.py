@@ -64,6 +64,13 @@ def test_inputs_take_values_defaults_and_answers():
             entry(way, wrong)
 
 
+def test_a_remotes_address_may_start_with_an_input():
+    way = remote("{baseUrl}/mcp", variables={"baseUrl": {"default": "file:///etc"}})
+    assert entry(way, {"baseUrl": "https://mine.test"}) == {"url": "https://mine.test/mcp"}
+    with pytest.raises(UsageError, match="must start with https"):
+        entry(way)
+
+
 def test_a_secret_is_a_variable_that_the_listing_cannot_choose():
     env = [KEY | {"name": "GITHUB_TOKEN"}, {"name": "EXTRA", "isSecret": True}, {"name": "UNSET"}]
     assert entry(package(environmentVariables=env))["env"] == {

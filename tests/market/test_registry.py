@@ -108,6 +108,15 @@ async def test_bad_requests_are_told_why():
         assert (await client.post("/v0.1/publish", content=b"{")).status_code == 400
 
 
+async def test_sizes_and_versions_are_taken_up_to_their_limits(monkeypatch):
+    monkeypatch.setattr("toolbus.market.hosting.MOST_VERSIONS", 2)
+    async with registry() as (_, client):
+        await publish(client, listing(version="1", description="x" * 100, notes="x" * 65_000))
+        assert "4 MiB" in (await publish(client, with_tools(listing(), a="x" * 2**22), 400))["error"]
+        await publish(client, with_tools(listing(version="2"), a="x" * (2**22 - 100)))
+        assert "2 versions" in (await publish(client, listing(version="3"), 400))["error"]
+
+
 async def test_publishing_to_a_node_makes_it_connect_to_nothing():
     with website(lambda path: None) as site:
         async with registry() as (_, client):
@@ -213,6 +222,21 @@ async def test_what_is_no_registry(reply, said):
         async with bus_of() as bus:
             with pytest.raises(UsageError, match=said):
                 await bus.operate("market_search", registry=site.url)
+
+
+async def test_the_official_registrys_cause_is_passed_on():
+    problem = {"detail": "validation failed", "errors": [{"location": "body.$schema", "message": "is required"}]}
+    with website(lambda path: (422, problem)) as site:
+        async with bus_of() as bus:
+            with pytest.raises(UsageError, match=r"422: validation failed: body.\$schema: is required.*market.token"):
+                await bus.operate("market_publish", server=listing(), registry=site.url)
+
+
+async def test_a_version_with_a_v_is_semantic():
+    async with bus_of(HOST) as bus:
+        for version in ("1.0.0", "v1.10.0", "v1.9.0"):
+            await bus.operate("market_publish", server=listing(version=version))
+        assert [each["version"] for each in await bus.operate("market_search")] == ["v1.10.0"]
 
 
 async def test_a_registry_that_is_down():

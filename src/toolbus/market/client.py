@@ -21,6 +21,14 @@ def base_of(url: str) -> str:
     return re.sub(r"(/v0\.1|/mcp)?/*$", "", url)
 
 
+def _cause(reply: Json) -> str:
+    """The API's description has `error`. The official registry sends RFC 9457, with the real cause in `errors`."""
+    more = reply.get("errors")
+    said = [reply.get("error") or reply.get("detail"), *(more if isinstance(more, list) else ())]
+    told = ((each.get("location"), each.get("message")) if isinstance(each, dict) else (each,) for each in said)
+    return ": ".join(str(part) for parts in told for part in parts if part)
+
+
 class Client:
     """Like `Hosted`, it gives the items of the official API."""
 
@@ -31,9 +39,8 @@ class Client:
         return await self._request(f"servers/{quote(name, safe='')}/versions/{quote(version, safe='')}")
 
     async def publish(self, document: Json) -> Json:
-        if self.url == OFFICIAL_REGISTRY and isinstance(
-            meta := document.get("_meta"), dict
-        ):  # It has no room for them.
+        meta = document.get("_meta")
+        if self.url == OFFICIAL_REGISTRY and isinstance(meta, dict):  # It has no room for the tools.
             document = document | {"_meta": {key: each for key, each in meta.items() if key != TOOLS}}
         return await self._request("publish", encode(document))
 
@@ -97,8 +104,7 @@ class Client:
         if not isinstance(reply, dict):
             raise UsageError(f"{registry} answered {status}, and not as a registry does. Check the address.")
         if status != 200:
-            said = reply.get("error") or reply.get("detail") or ""
-            fix = " Set `market.registry` and `market.token`." if status == 401 else ""
-            said = said.get("message") if isinstance(said, dict) else said
-            raise UsageError(f"{registry} answered {status}: {str(said)[:500]}{fix}")
+            needs_token = status == 401 or (body and not self._headers)  # The official one answers that with 422.
+            fix = " Set `market.registry` and `market.token`." if needs_token else ""
+            raise UsageError(f"{registry} answered {status}: {_cause(reply)[:1000]}{fix}")
         return reply

@@ -4,7 +4,7 @@ import asyncio
 import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from toolbus.catalog.intake import definitions
 from toolbus.market.listing import OFFICIAL, OURS, SEMVER, TOOLS, Listing
 from toolbus.market.quality import Measured, Release, check_definitions, quality
+from toolbus.policy.times import from_micros, to_micros
 from toolbus.protocol.errors import DENIED, McpError, UsageError, not_found
 from toolbus.protocol.revisions import TOOL
 from toolbus.protocol.wire import Json, decode, encode
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 
 MOST_VERSIONS, LARGEST_DOCUMENT, LARGEST_TOOLS = 1000, 2**16, 2**22
 _VERSION = re.compile(r"(?!latest$)(?![0-9]+(\.[0-9]+)*\.x(\.|$))[0-9A-Za-z][0-9A-Za-z_.!+-]*")
-_EPOCH, _MICROSECOND = datetime.fromtimestamp(0, UTC), timedelta(microseconds=1)
 _BRIEF = sa.select(*(column for column in listings.c if column.name != "tools"))
 
 Measure = Callable[[], Awaitable[Mapping[Release, Measured]]]
@@ -45,7 +45,7 @@ def _supersedes(new: str, old: str) -> bool:
     """As in the official registry: semantic versions by their order and before others, and others by their date."""
 
     def rank(version: str) -> tuple[Any, ...]:
-        if not (found := re.fullmatch(SEMVER, version)):
+        if not (found := re.fullmatch(f"v?{SEMVER}", version)):
             return ()
         early = [(0, int(each)) if each.isdecimal() else (1, each) for each in (found[4] or "").split(".")]
         return *map(int, found.group(1, 2, 3)), not found[4], early
@@ -113,7 +113,7 @@ class Hosted:
         """In order of publication, so that no item moves between pages. The number is the next page's `after`."""
         query = _BRIEF.where(listings.c.id > after, listings.c.name.icontains(search, autoescape=True))
         query = query.where(_is(version)) if version else query
-        query = query.where(listings.c.updated > (since - _EPOCH) // _MICROSECOND) if since else query
+        query = query.where(listings.c.updated > to_micros(since)) if since else query
         found = await self._items(query.order_by(listings.c.id).limit(limit + 1))
         return [item for _, item in found[:limit]], found[limit - 1][0] if found[limit:] else None
 
@@ -151,7 +151,7 @@ def _is(version: str) -> sa.ColumnElement[bool]:
 
 
 def _item(row: sa.Row[Any], measured: Measured) -> Json:
-    published, updated = (f"{_EPOCH + at * _MICROSECOND:%Y-%m-%dT%H:%M:%S.%fZ}" for at in (row.published, row.updated))
+    published, updated = (f"{from_micros(at):%Y-%m-%dT%H:%M:%S.%fZ}" for at in (row.published, row.updated))
     official = {"status": "active", "publishedAt": published, "updatedAt": updated, "isLatest": row.latest}
     ours = {"publisher": row.publisher, "quality": quality(decode(row.checks), measured)}
     ours |= {"tools": decode(row.tools)} if "tools" in row._fields else {}

@@ -101,6 +101,8 @@ class Launch:
 
     def _remote(self, remote: Remote) -> Json:
         url = self._filled(plain(remote.url, "url"), remote.variables)
+        if not url.startswith(("http://", "https://", "${")):  # The whole address may be an input.
+            raise UsageError(f"The listing's address would be {url[:100]!r}. It must start with https:// or http://.")
         headers = self._pairs(remote.headers, r"\w[\w-]*")
         return {"url": url, "transport": "sse" if remote.type == "sse" else None, "headers": headers}
 

@@ -67,7 +67,7 @@ class Transport(Shape):
 
 class Remote(Shape):
     type: Literal["streamable-http", "sse"]
-    url: str = Field(pattern=r"^https?://\S+$")
+    url: str = Field(pattern=r"^(https?://\S+|\{\w+\}\S*)$")
     headers: list[Input] = []
     variables: dict[str, Input] = {}
 
