@@ -29,9 +29,13 @@ ODD = {
     "description": MARKUP,
     "inputSchema": {"type": "object", "properties": {MARKUP: {"type": "string", "description": MARKUP}}},
 }
+TITLED = {"type": "string", "oneOf": [{"const": "EUR", "title": "Euros"}, {"const": "NOK", "title": "Kroner"}]}
 PAY = {
     "name": "pay\u202eevil",
-    "inputSchema": {"type": "object", "properties": {"amount": {"type": "number"}, "rest": {"type": "array"}}},
+    "inputSchema": {
+        "type": "object",
+        "properties": {"amount": {"type": "number"}, "rest": {"type": "array"}, "in": TITLED},
+    },
 }
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from toolbus import Image, Server, ToolError
+from toolbus import Context, Image, Server, ToolError
 
 MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script><b id="injected">bold</b>'
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
@@ -66,6 +66,13 @@ async def discount(code: str) -> str:
     server.remove("discount")
     server.add_tool(stricter, name="discount")
     return "Applied."
+
+
+@server.tool
+async def deliver(ctx: Context) -> str:
+    """Deliver an order, asking where to."""
+    answers = [await ctx.elicit(MARKUP, Address), await ctx.elicit("And where else?", Address)]
+    return f"{answers[0].data.city}/{answers[0].data.floor}, then {answers[1].action}"
 
 
 @server.prompt

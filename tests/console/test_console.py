@@ -114,6 +114,22 @@ async def test_a_form_follows_its_schema_and_an_image_is_an_image(node, visit):
     await expect(page.locator(".result")).to_contain_text("Nine to five.")
 
 
+async def test_a_tools_questions_are_put_to_the_person_within_one_call(node, visit):
+    page = await visit("catalog?id=shop:deliver")
+    await press(page, "Call")
+    await expect(page.locator(".outcome p.words")).to_have_text(MARKUP)
+    await expect(page.get_by_label("city")).to_be_focused()
+    await page.get_by_label("city").fill("Oslo")
+    await page.get_by_label("floor").fill("3")
+    await press(page, "Answer")
+    await expect(page.locator(".outcome p.words")).to_have_text("And where else?")
+    await press(page, "Decline")
+    await expect(page.locator(".result")).to_contain_text("Oslo/3, then decline")
+    assert [row["outcome"] for row in await node.operate("audit", tool="shop:deliver")] == ["ok"]
+    malformed = {"name": "shop:deliver", "_meta": 3}
+    assert (await node.post("api/request", method="tools/call", params=malformed)).status_code == 400
+
+
 async def test_markup_from_a_server_is_text(visit):
     page = await visit("catalog?server=odd")
     await expect(page.locator(".list a").first).to_have_text(f"odd:{MARKUP}{MARKUP}")
@@ -151,10 +167,11 @@ async def test_what_is_typed_is_what_an_approver_sees(visit):
     await page.get_by_role("link", name="odd:pay\\u202eevil").click()
     await page.get_by_label("amount").fill("1.0")
     await page.get_by_label("rest").fill('[-0.0, 1e-7, 2.0, "\u2009\u3000\u2800\ue000 é"]')
+    await page.locator(".detail select").select_option("NOK")
     await press(page, "Edit as JSON")
     await press(page, "Call")
     await expect(approver.locator(".approval h2")).to_have_text("odd:pay\\u202eevil")
-    shown = r'{ "amount": 1.0, "rest": [ -0.0, 1e-7, 2.0, "\u2009\u3000\u2800\ue000 é" ] }'
+    shown = r'{ "amount": 1.0, "rest": [ -0.0, 1e-7, 2.0, "\u2009\u3000\u2800\ue000 é" ], "in": "NOK" }'
     await expect(approver.locator(".approval pre")).to_have_text(shown)
     await press(approver, "Deny")
     await expect(page.locator(".outcome")).to_contain_text("denied")
@@ -223,6 +240,8 @@ async def test_a_restricted_token_sees_and_does_only_what_its_role_allows(node, 
         await page.goto(f"{node.url}/#/{where}")
         await expect(page.locator("main")).to_contain_text(shown)
     [session] = await page.evaluate("Object.values(sessionStorage)")
+    hidden = await node.post("api/request", session, method="tools/call", params={"name": "shop:order"})
+    assert "Unknown tool" in hidden.text
     for name, given in {"tokens": {}, "traffic": {}, "console_link": {}, "browse": {"roles": ["lead"]}}.items():
         assert (await node.post(f"api/{name}", session, **given)).status_code == 403
     assert (await node.operate("browse", session, query="buy an order"))["servers"] == {"shop": 4}

@@ -4,10 +4,14 @@ import asyncio
 import contextlib
 from dataclasses import dataclass
 
+import httpx2
+from support import PATIENCE
+
 from toolbus import Bus, Context, Server
 from toolbus.app.config import parse
 from toolbus.app.serving import Service
 from toolbus.app.state import State, home
+from toolbus.console import mount
 from toolbus.server.settings import HttpSettings
 
 
@@ -56,9 +60,15 @@ async def node(name, keys, port=0):
     bus._node.state = State(home() / name)
     async with bus:
         bus.service = Service(bus.node, HttpSettings(port=port, drain=5))
+        mount(bus.service)
         async with bus.service.open():
             bus.url, bus.token = bus.service.port.url, bus.node.governance.client_token
             yield bus
+
+
+async def post(bus, token, path, /, **body):
+    async with httpx2.AsyncClient(headers={"Authorization": f"Bearer {token}"}, timeout=PATIENCE) as client:
+        return await client.post(f"{bus.url}/{path}", json=body)
 
 
 async def token_for(bus, name, role=None):

@@ -1,12 +1,15 @@
 import asyncio
+import contextlib
 import signal
+import socket
 
-import httpx2
 import pytest
-from mesh.parts import lists, node, replica, started, token_for, who
+from mesh.parts import lists, node, post, replica, started, token_for, who
+from redis import Redis
 from support import PATIENCE, until
 
 from toolbus import Server
+from toolbus.mesh.discovery import key_of
 from toolbus.mesh.shared_leases import SharedLeases
 from toolbus.protocol.errors import UsageError
 
@@ -14,9 +17,12 @@ SHOP = "shop:who", "shop:hold", "shop:ask"
 ROLES = {"roles": {"shops": {"register": ["shop*"]}, "user": {"allow": ["*"]}}}
 
 
-async def post(bus, token, operation, **arguments):
-    async with httpx2.AsyncClient(headers={"Authorization": f"Bearer {token}"}) as client:
-        return await client.post(f"{bus.url}/api/{operation}", json=arguments)
+@contextlib.asynccontextmanager
+async def aclosing(*leases):
+    try:
+        yield
+    finally:
+        await asyncio.gather(*(each.close() for each in leases))
 
 
 async def test_a_kit_server_registers_with_its_own_token_and_leaves_when_it_pauses():
@@ -67,22 +73,24 @@ async def test_a_token_registers_only_its_names_and_only_addresses():
             (shops, {"url": "http://127.0.0.1:port/"}, 400, "http or https"),
             (shops, {"headers": {"A": "b\r\nC: d"}}, 400, "one line"),
             (shops, {"headers": {"A": "b" * 9000}}, 400, "at most"),
-            (shops, {"lease": "1d"}, 400, "lease"),
+            (shops, {"lease": 601}, 400, "lease"),
+            (shops, {"lease": 0.9}, 400, "lease"),
         ]:
-            reply = await post(bus, token, "register", **{"name": "shop", "url": url} | arguments)
+            reply = await post(bus, token, "api/register", **{"name": "shop", "url": url} | arguments)
             assert (reply.status_code, said in reply.text) == (status, True), reply.text
         assert await bus.operate("registered") == []
-        assert (await post(bus, shops, "register", name="shop", url=url)).status_code == 200
+        assert (await post(bus, shops, "api/register", name="shop", url=url)).status_code == 200
         for operation in ("register", "deregister"):
-            assert (await post(bus, rival, operation, name="shop", url=url)).status_code == 403
-        assert (await post(bus, shops, "registered")).status_code == 403
+            assert (await post(bus, rival, f"api/{operation}", name="shop", url=url)).status_code == 403
+        assert (await post(bus, shops, "api/registered")).status_code == 403
 
 
-async def test_the_replicas_of_one_name_are_bounded(monkeypatch):
-    monkeypatch.setattr("toolbus.mesh.discovery.MOST_REPLICAS", 2)
+@pytest.mark.parametrize("limit", ["MOST_REPLICAS", "MOST_EACH"])
+async def test_the_registrations_of_one_name_or_token_are_bounded(monkeypatch, limit):
+    monkeypatch.setattr(f"toolbus.mesh.discovery.{limit}", 2)
     async with started(replica("a")) as [url], node("a", ROLES) as bus:
         token = await token_for(bus, "shops")
-        replies = [await post(bus, token, "register", name="shop", url=f"{url}?{n}") for n in (1, 2, 3, 1)]
+        replies = [await post(bus, token, "api/register", name="shop", url=f"{url}?{n}") for n in (1, 2, 3, 1)]
         assert [reply.status_code for reply in replies] == [200, 200, 429, 200]
 
 
@@ -104,7 +112,7 @@ async def test_every_node_sees_a_server_come_and_go_and_keeps_it_while_redis_is_
         await until(lambda: other.node.cluster.leases.problem)
         assert await who(other) == ["a"]
         assert "Redis cannot be reached" in (await other.operate("status"))["notes"][0]
-        refused = await post(one, one.node.governance.run_token, "register", name="more", url=url)
+        refused = await post(one, one.node.governance.run_token, "api/register", name="more", url=url)
         assert (refused.status_code, "Redis cannot be reached" in refused.text) == (503, True)
 
         redis.start()  # It has lost everything.
@@ -118,14 +126,41 @@ async def test_every_node_sees_a_server_come_and_go_and_keeps_it_while_redis_is_
 
 async def test_leases_stand_still_while_redis_hangs(cluster, redis):
     async with started(replica("a")) as [url], node("a", cluster) as bus:
-        await bus.operate("register", name="shop", url=url, lease=2)
-        redis.process.send_signal(signal.SIGSTOP)
-        await until(lambda: bus.node.cluster.leases.problem)  # That takes as long as the lease.
-        assert await who(bus) == ["a"]
-        redis.process.send_signal(signal.SIGCONT)
-        await bus.node.cluster.leases.sync()
+        await bus.operate("register", name="shop", url=url, lease="10m")
+        with Redis.from_url(redis.url) as client:
+            [ends] = client.keys("*:ends")
+            before = client.zscore(ends, key_of("shop", url))
+            redis.process.send_signal(signal.SIGSTOP)
+            await asyncio.gather(until(lambda: bus.node.cluster.leases.problem), asyncio.sleep(2))
+            assert await who(bus) == ["a"]
+            redis.process.send_signal(signal.SIGCONT)
+            await until(lambda: not bus.node.cluster.leases.problem)
+            assert client.zscore(ends, key_of("shop", url)) - before >= 1999  # Milliseconds, rounded.
         assert await lists(bus, *SHOP)
+        await bus.operate("register", name="shop", url=url, lease=1)
         await until(lambda: lists(bus))
+
+
+@pytest.mark.parametrize("evicted", ["leases", "ends", "state"])
+async def test_leases_outlast_an_eviction_and_a_flush_of_scripts(redis, evicted):
+    one, late = (SharedLeases(f"{redis.url}?decode_responses=1", "bus", lambda: asyncio.sleep(0)) for _ in range(2))
+    async with aclosing(one, late):
+        await one.sync({"shop": {"kind": "server", "lease": 600}})
+        with Redis.from_url(redis.url) as client:
+            assert client.delete(f"toolbus:{{bus}}:{evicted}") and client.script_flush()
+            await one.sync()
+            await late.sync()
+            assert list(late.held) == ["shop"] and client.zscore("toolbus:{bus}:ends", "shop")
+
+
+async def test_a_redis_that_has_become_a_replica_is_dialled_again(redis):
+    with Redis.from_url(redis.url) as client, socket.create_server(("127.0.0.1", 0)) as primary:
+        async with aclosing(leases := SharedLeases(redis.url, "bus", lambda: asyncio.sleep(0))):
+            await leases.sync()
+            client.replicaof(*primary.getsockname())
+            before = client.info()["total_connections_received"]
+            await until(lambda: "read only" in (leases.problem or ""))
+            await until(lambda: client.info()["total_connections_received"] > before)
 
 
 async def test_following_redis_ends_at_whatever_moment_it_is_told_to(redis, monkeypatch):

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 from bus.rig import legacy, modern, shake_hands, web
-from mesh.parts import node, replica, started, token_for
+from mesh.parts import node, post, replica, started, token_for
+from policy.rig import VAULT
 from services import Postgres
 from support import until
 
@@ -56,6 +57,32 @@ async def test_a_parked_call_is_continued_through_any_node_and_runs_once(cluster
         assert nodes.server.ran == ["ask", "ask"]
         await nodes.stop_one()
         assert code(await answer(second)) == OUTCOME_UNKNOWN
+
+
+async def test_the_consoles_links_questions_and_sign_outs_hold_on_every_node(cluster, monkeypatch):
+    async with pair(cluster) as nodes:
+        one, other = nodes.one, nodes.other
+        link, old = [(await one.operate("console_link"))["url"].partition("#code=")[2] for _ in range(2)]
+        with monkeypatch.context() as patch:
+            patch.setattr("toolbus.console.sessions.LINK_LIFETIME", -1)
+            assert (await post(other, "-", "console/session", code=old)).status_code == 401
+        assert (await post(other, f"console_{link}==", "api/whoami")).status_code == 401
+        tries = await asyncio.gather(*(post(bus, "-", "console/session", code=link) for bus in (other, one, other)))
+        [session] = [each.json()["session"] for each in tries if each.status_code != 401]
+        with monkeypatch.context() as patch:
+            patch.setattr("toolbus.console.sessions.SESSION_LIFETIME", -1)
+            assert (await post(one, session, "api/whoami")).status_code == 401
+        assert (await post(one, "-", "console/session", code=session)).status_code == 401
+
+        asked = (await post(one, session, "api/request", method="tools/call", params={"name": "shop:ask"})).json()
+        responses = {key: {"action": "accept", "content": {"colour": "red"}} for key in asked["inputRequests"]}
+        params = {"name": "shop:ask", "requestState": asked["requestState"], "inputResponses": responses}
+        reply = await post(other, session, "api/request", method="tools/call", params=params)
+        assert (reply.json()["content"][0]["text"], nodes.server.ran) == ("red", ["ask"])
+
+        await post(one, "-", "console/session", end=session)
+        await nodes.stop_one()
+        assert (await post(other, session, "api/whoami")).status_code == 401
 
 
 async def test_a_session_is_served_through_any_node_until_its_own_is_gone(cluster):
@@ -145,7 +172,9 @@ async def test_without_postgresql_nothing_fails_open_and_no_audit_is_lost(redis)
         async with pair(cluster, approve=["shop:hold"]) as nodes:
             one, user = nodes.one, await token_for(nodes.one, "user")
             assert code(await call(one, user)) is None
+            session = (await post(one, "-", "console/session", token=one.token)).json()["session"]
             postgres.kill()
+            assert (await post(one, session, "api/whoami")).status_code == 503
             await asyncio.sleep(1)  # For so long, a token that was checked stays good.
             assert code(await call(one, user)) == UNAVAILABLE
             assert code(await call(one, name="shop__hold")) == UNAVAILABLE
@@ -163,7 +192,9 @@ async def test_without_postgresql_nothing_fails_open_and_no_audit_is_lost(redis)
 
 async def test_clusters_that_share_a_redis_do_not_meet(cluster, postgres, tmp_path):
     second = {"cluster": cluster["cluster"] | {"database": postgres.database()}}
-    async with node("a", cluster) as one, node("b", second) as other:
+    shop = {"servers": {"vault": VAULT}, "rates": {"*": "1/hour"}}
+    async with node("a", cluster | shop) as one, node("b", second | shop) as other:
+        assert [code(await call(bus, name="vault__look")) for bus in (one, other, one)] == [None, None, LIMITED]
         await until(lambda: one.node.cluster.leases.of("node") and other.node.cluster.leases.of("node"))
         assert len(await one.operate("nodes")) == len(await other.operate("nodes")) == 1
         assert one.token != other.token

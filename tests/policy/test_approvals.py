@@ -164,3 +164,9 @@ async def test_a_keyed_call_that_runs_after_its_caller_left_is_in_the_audit(tool
         await until(ran)
         rows = await bus.operate("audit")
         assert [(row["outcome"], row["approved_by"]) for row in rows] == [("unknown", "bob"), ("cancelled", None)]
+
+
+async def test_arguments_are_held_up_to_four_mebibytes():
+    async with governed(approve=["vault:burn"], approval={"wait": 0}) as bus:
+        calls = (bus.call("vault:burn", {"shelf": "x" * (4 * 2**20 + more)}) for more in (-20, 0))
+        assert [await outcome(each) for each in calls] == ["waiting", "invalid"]

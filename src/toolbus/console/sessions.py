@@ -1,82 +1,93 @@
 """Signing in. A browser never keeps a real token: it keeps a session, which is that token sealed with a lifetime.
 
-So any node of a cluster can open a session, and it is good only for as long as the token inside it is.
+So any node of a cluster can open a session, and it is good only for as long as the token inside it is. A link's code is
+sealed too, with nothing inside. The store knows which of either are spent.
 """
 
-import asyncio
 import base64
-import secrets
 import time
+from functools import cached_property
 from hashlib import sha256
 from typing import TYPE_CHECKING
 
+import sqlalchemy as sa
+
 from toolbus.app.node import Node
-from toolbus.policy.tokens import digest
 from toolbus.protocol.endpoint import Caller
+from toolbus.protocol.errors import UNAVAILABLE
+from toolbus.server.asgi import HttpError
+from toolbus.store.console_tables import spent
+from toolbus.store.database import StoreError
 
 if TYPE_CHECKING:
     from cryptography.fernet import Fernet
 
 SESSION_LIFETIME, LINK_LIFETIME = 12 * 3600, 15 * 60
-MOST_REMEMBERED = 10_000
 _PREFIX = "console_"
 
 
-class _Expiring(dict[bytes, float]):
-    """Digests of secrets, each with the time at which it can be forgotten."""
+def _id(sealed: str) -> str:
+    """Its signature, which is the same however its base64 is spelled."""
+    return base64.urlsafe_b64decode(sealed.removeprefix(_PREFIX))[-32:].hex()
 
-    def add(self, secret: str, lifetime: float) -> None:
-        while self and (len(self) >= MOST_REMEMBERED or next(iter(self.values())) < time.time()):
-            del self[next(iter(self))]
-        self[digest(secret)] = time.time() + lifetime
+
+def _store_is_away() -> HttpError:
+    """The cause may name our hosts, and this caller may be a stranger."""
+    return HttpError(503, "The store does not answer, so sessions and links cannot be checked.", code=UNAVAILABLE)
 
 
 class Sessions:
     def __init__(self, node: Node) -> None:
-        self._node, self._codes, self._ended = node, _Expiring(), _Expiring()
-        self._cipher: Fernet | None = None
+        self._node = node
 
-    async def _seal(self) -> "Fernet":
-        if self._cipher is None:
-            from cryptography.fernet import Fernet
+    @cached_property
+    def _cipher(self) -> "Fernet":
+        from cryptography.fernet import Fernet
 
-            secret = await asyncio.to_thread(self._node.state.secret, "console.key")
-            self._cipher = Fernet(base64.urlsafe_b64encode(sha256(secret.encode()).digest()))
-        return self._cipher
+        return Fernet(base64.urlsafe_b64encode(sha256(self._node.state.secret("console.key").encode()).digest()))
+
+    def _open(self, sealed: str, lifetime: int) -> str | None:
+        from cryptography.fernet import InvalidToken
+
+        try:
+            return self._cipher.decrypt(sealed.removeprefix(_PREFIX), lifetime).decode()
+        except (InvalidToken, ValueError):
+            return None
 
     def new_code(self) -> str:
-        self._codes.add(code := secrets.token_urlsafe(24), LINK_LIFETIME)
-        return code
+        return self._cipher.encrypt(b"").decode().rstrip("=")  # A terminal may leave a last `=` out of a link.
 
     async def for_code(self, code: str) -> str | None:
-        """An owner's session, which ends with this process."""
-        is_good = self._codes.pop(digest(code), 0) > time.time()
-        return await self.for_token(self._node.governance.run_token) if is_good else None
+        """An owner's session."""
+        is_good = self._open(code := f"{code}==", LINK_LIFETIME) == "" and await self._spend(code)
+        return await self.for_token(self._node.governance.owner_token) if is_good else None
 
     async def for_token(self, token: str) -> str | None:
         """A session is no token here, so none can prolong itself."""
         if not await self._node.governance.verify(token):
             return None
-        return _PREFIX + (await self._seal()).encrypt(token.encode()).decode()
+        return _PREFIX + self._cipher.encrypt(token.encode()).decode()
 
     async def verify(self, bearer: str) -> Caller | None:
         """Who holds a session, or a token."""
-        if bearer.startswith(_PREFIX) and (opened := await self._open(bearer)):
-            token, id = opened
-            return None if digest(id) in self._ended else await self._node.governance.verify(token)
-        return await self._node.governance.verify(bearer)
+        if not (bearer.startswith(_PREFIX) and (token := self._open(bearer, SESSION_LIFETIME))):
+            return await self._node.governance.verify(bearer)
+        try:
+            has_ended = await self._node.store.rows(sa.select(spent).where(spent.c.id == _id(bearer)))
+        except StoreError:
+            raise _store_is_away() from None
+        return None if has_ended else await self._node.governance.verify(token)
 
     async def end(self, session: str) -> None:
-        if opened := await self._open(session):
-            self._ended.add(opened[1], SESSION_LIFETIME)
+        if self._open(session, SESSION_LIFETIME):
+            await self._spend(session)
 
-    async def _open(self, session: str) -> tuple[str, str] | None:
-        """Its token, and an id that is the same however its base64 is spelled."""
-        from cryptography.fernet import InvalidToken
-
-        sealed = session.removeprefix(_PREFIX)
+    async def _spend(self, sealed: str) -> bool:
+        """False if it was spent already."""
+        store, now = self._node.store, time.time()
+        insert = store.insert(spent).values(id=_id(sealed), expires=now + SESSION_LIFETIME).on_conflict_do_nothing()
         try:
-            token = (await self._seal()).decrypt(sealed, SESSION_LIFETIME)
-        except (InvalidToken, ValueError):
-            return None
-        return token.decode(), base64.urlsafe_b64decode(sealed).hex()
+            await store.execute(spent.delete().where(spent.c.expires < now))
+            return bool(await store.write(lambda connection: connection.scalar(insert.returning(spent.c.id))))
+        except StoreError:
+            raise _store_is_away() from None

@@ -10,15 +10,12 @@ from toolbus.store.policy_tables import marks
 
 def agree(store: Store, name: str, proposal: str) -> str:
     """This blocks."""
-
-    def read(connection: sa.Connection) -> str | None:
-        value: str | None = connection.scalar(sa.select(marks.c.value).where(marks.c.name == name))
-        return value
-
-    if (known := store.transact(read, writes=False)) is None:
-        insert = store.insert(marks).values(name=name, value=proposal).on_conflict_do_nothing()
-        store.transact(lambda connection: connection.execute(insert))
-    return known or store.transact(read, writes=False) or proposal
+    read = sa.select(marks.c.value).where(marks.c.name == name)
+    if (known := store.transact(lambda connection: connection.scalar(read), writes=False)) is None:
+        insert = store.insert(marks).values(name=name, value=proposal)
+        claim = insert.on_conflict_do_update(index_elements=["name"], set_={"name": name}).returning(marks.c.value)
+        known = store.transact(lambda connection: connection.scalar(claim))
+    return str(known)
 
 
 def bus_id(store: Store) -> str:

@@ -24,6 +24,7 @@ from toolbus.server.http import HttpApp
 _FORWARDED = b"toolbus-forwarded"
 _OF_ONE_HOP = {b"connection", b"keep-alive", b"transfer-encoding", b"content-length", b"expect", b"upgrade", b"te"}
 _OWNER = re.compile(rb"([0-9a-f]{12})\.")
+_ROUTES = ("mcp", "messages", "api/request")
 _CONNECT_TIMEOUT = 3
 
 
@@ -52,7 +53,7 @@ class Forwarder:
     def __init__(self, app: App, http: HttpApp, leases: Leases) -> None:
         self._app, self._http, self._leases = app, http, leases
         self._own = http.front.node.encode()
-        self._paths = {f"{http.prefix}/{route}{end}" for route in ("mcp", "messages") for end in ("", "/")}
+        self._paths = {f"{http.prefix}/{route}{end}" for route in _ROUTES for end in ("", "/")}
         self._streams: set[asyncio.Task[None]] = set()
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=30),

@@ -10,8 +10,8 @@ from toolbus.store.database import Store
 from toolbus.store.policy_tables import marks
 
 _BATCH = 5000
-# A node writes these merely by starting, so they do not make a database one that is in use.
-_REPLACEABLE = {marks.name, "offers", "tool_lists", "tool_changes"}
+# A node writes these merely by being tried, so they do not make a database one that is in use.
+_REPLACEABLE = {marks.name, "offers", "tool_lists", "tool_changes", "console_spent"}
 
 
 def move(source: Store, target: Store, secrets: Mapping[str, str]) -> dict[str, int]:

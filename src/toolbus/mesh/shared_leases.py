@@ -3,13 +3,14 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from toolbus.mesh.leases import Changes, Leases, log
 from toolbus.protocol.errors import Unavailable, UsageError
 from toolbus.protocol.wire import decode, encode
 
 try:
-    from redis import RedisError
+    from redis import RedisError, ResponseError
     from redis.asyncio import Redis
 except ImportError:
     raise UsageError("Redis needs the cluster extra: install toolbus[cluster].") from None
@@ -21,6 +22,8 @@ local values, ends, state = KEYS[1], KEYS[2], KEYS[3]
 local known, fresh = ARGV[1], ARGV[2]
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
+-- If one key was evicted, the rest go too, and the nodes give back what they know.
+if redis.call('HLEN', values) ~= redis.call('ZCARD', ends) then redis.call('DEL', values, ends, state) end
 local changed = redis.call('HSETNX', state, 'epoch', fresh) == 1
 
 -- Time in which nobody could renew does not count. Only a newcomer cannot tell that from an empty cluster.
@@ -56,12 +59,13 @@ class SharedLeases(Leases):
         super().__init__(on_change)
         try:
             # Its own timeout uses `wait_for`, which on Python 3.11 can swallow a cancellation.
-            self._redis = Redis.from_url(address, socket_timeout=None)
-            pool = self._redis.connection_pool
+            self.redis = Redis.from_url(address)
+            pool = self.redis.connection_pool
+            pool.connection_kwargs.update(socket_timeout=None, decode_responses=False)
             pool.connection_class(**pool.connection_kwargs)  # Only this checks the address's options. It opens nothing.
         except (ValueError, TypeError, RedisError):
             raise UsageError("cluster.redis must look like redis://:password@host:6379/0.") from None
-        self._script = self._redis.register_script(_EXCHANGE)
+        self._script = self.redis.register_script(_EXCHANGE)
         self._keys = [f"toolbus:{{{bus}}}:{name}" for name in ("leases", "ends", "state")]
         self._epoch = self._version = b""
         self._in_order = asyncio.Lock()
@@ -75,6 +79,9 @@ class SharedLeases(Leases):
                     known = {key: value for key, value in self.held.items() if key.encode() not in there}
                     epoch, version, flat = await self._run(known | changes)
         except (RedisError, OSError) as error:
+            if isinstance(error, ResponseError):  # After a failover, our connections lead to a read-only replica.
+                with suppress(RedisError):
+                    await self.redis.connection_pool.disconnect(inuse_connections=False)
             problem = f"Redis cannot be reached: {str(error).rstrip('.') or 'it does not answer'}."
             if not self.problem:
                 log.warning("%s", problem)
@@ -94,4 +101,4 @@ class SharedLeases(Leases):
 
     async def close(self) -> None:
         await super().close()
-        await self._redis.aclose()
+        await self.redis.aclose()

@@ -73,7 +73,8 @@ class Approvals:
             self._poller = asyncio.create_task(self._poll())
         try:
             with suppress(TimeoutError):
-                await asyncio.wait_for(changed.wait(), seconds)
+                async with asyncio.timeout(seconds):
+                    await changed.wait()
             return changed.is_set()
         finally:
             del self._waiting[changed]

@@ -87,10 +87,9 @@ def limits_of(settings: PolicySettings, aliases: Mapping[str, str]) -> list[Limi
 class Rates:
     """It outlives an edit of the configuration, and so do its counts."""
 
-    def __init__(self, store: Store, redis: str | None) -> None:
-        self._store, self.redis = store, redis
+    def __init__(self, store: Store, shared: "SharedWindows | None") -> None:
+        self._store, self._shared = store, shared
         self.limits: Sequence[Limit] = ()
-        self._shared = _shared_windows(redis) if redis else None
         storage = MemoryStorage()
         self._moving, self._fixed = MovingWindowRateLimiter(storage), FixedWindowRateLimiter(storage)
 
@@ -138,9 +137,3 @@ class Rates:
                     raise limit.refusal(ends)
 
         return spend
-
-
-def _shared_windows(address: str) -> "SharedWindows":
-    from toolbus.policy.shared_windows import SharedWindows
-
-    return SharedWindows(address)

@@ -15,7 +15,7 @@ _COUNT = """
 local time = redis.call('TIME')
 local now, waits = time[1] * 1000 + math.floor(time[2] / 1000), {}
 for at, hit in ipairs(cjson.decode(ARGV[1])) do
-  local key, amount, period, is_moving = unpack(hit)
+  local key, amount, period, is_moving = KEYS[at], unpack(hit)
   waits[at] = 0
   if is_moving then
     local oldest = amount == 0 and now or redis.call('LINDEX', key, amount - 1)
@@ -38,8 +38,10 @@ _Hit = tuple[str, int, int, bool]
 
 
 class SharedWindows:
-    def __init__(self, address: str) -> None:
-        self._count = Redis.from_url(address, socket_timeout=None).register_script(_COUNT)
+    """`bus` keeps apart the clusters that use one Redis."""
+
+    def __init__(self, redis: Redis, bus: str) -> None:
+        self._count, self._prefix = redis.register_script(_COUNT), f"toolbus:{{{bus}}}:rate:"
         self._waiting: dict[asyncio.Future[float], _Hit] = {}
         self._sender: asyncio.Task[None] | None = None
 
@@ -48,7 +50,7 @@ class SharedWindows:
         if self._sender is None or self._sender.done():
             self._sender = asyncio.create_task(self._send_all())
         verdict: asyncio.Future[float] = asyncio.get_running_loop().create_future()
-        self._waiting[verdict] = f"toolbus:rate:{item.key_for(key)}", item.amount, item.get_expiry() * 1000, is_moving
+        self._waiting[verdict] = self._prefix + item.key_for(key), item.amount, item.get_expiry() * 1000, is_moving
         return verdict
 
     async def _send_all(self) -> None:
@@ -57,9 +59,10 @@ class SharedWindows:
             await self._send(batch)
 
     async def _send(self, batch: dict[asyncio.Future[float], _Hit]) -> None:
+        keys, hits = [hit[0] for hit in batch.values()], [hit[1:] for hit in batch.values()]
         try:
             async with asyncio.timeout(_PATIENCE):
-                waits = decode(await self._count(args=[encode([*batch.values()])]))
+                waits = decode(await self._count(keys, [encode(hits)]))
         except (RedisError, OSError):
             waits = [None] * len(batch)
         for verdict, wait in zip(batch, waits, strict=True):

@@ -11,7 +11,7 @@ from toolbus.app.settings import Config
 from toolbus.connections.web import origin
 from toolbus.mesh import federation
 from toolbus.mesh.agreeing import bus_id
-from toolbus.protocol.endpoint import Caller, Context, Endpoint
+from toolbus.protocol.endpoint import Context, Endpoint
 from toolbus.protocol.revisions import KINDS, TOOL
 from toolbus.protocol.wire import Json
 from toolbus.server.front import Front
@@ -49,11 +49,9 @@ class Peers(Part):
 
     def _meet_peers(self) -> None:
         expected = any(role.peer for role in self.node.config.settings.roles.values())
+        trusts = self.node.governance.is_peer
         for front, usual in self._fronts.items():
-            front.endpoint = federation.ForPeers(usual, self.node.road, self._trusts) if expected else usual
-
-    def _trusts(self, caller: Caller) -> bool:
-        return any(role.peer for role in self.node.governance.roles_of(caller))
+            front.endpoint = federation.ForPeers(usual, self.node.road, trusts) if expected else usual
 
     async def review(self, server: str, offer: Json) -> Json:
         if server in self._peers():

@@ -1,6 +1,5 @@
 """The operations by which servers come and go."""
 
-import re
 from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
@@ -11,9 +10,8 @@ from toolbus.connections.web import origin
 from toolbus.mesh import discovery
 from toolbus.mesh.discovery import LEASE, LONGEST_LEASE, SERVER, SHORTEST_LEASE
 from toolbus.mesh.leases import Leases
-from toolbus.policy.patterns import wildcard
-from toolbus.protocol.endpoint import Context
-from toolbus.protocol.errors import DENIED, McpError, Unavailable, UsageError
+from toolbus.protocol.endpoint import OWNER, Context
+from toolbus.protocol.errors import Unavailable, UsageError
 from toolbus.protocol.revisions import TOOL
 from toolbus.protocol.units import Duration
 from toolbus.protocol.wire import Json
@@ -41,13 +39,9 @@ class Registry(Part):
         return not any(name in servers for by, servers in self.node.extra_servers.items() if by != _OURS)
 
     def _require_grant(self, ctx: Context, name: str, url: str) -> None:
-        governance, caller = self.node.governance, ctx.caller
-        if governance.stands(caller, "owner"):
-            return
-        patterns = (pattern for role in governance.roles_of(caller) for pattern in role.register)
-        if caller.via or not any(re.fullmatch(wildcard(pattern), name) for pattern in patterns):
-            raise McpError(DENIED, f"This token may not register {name[:100]!r}. Add it to its role's `register`.")
-        discovery.require_own(discovery.key_of(name, url), caller.name, self.leases.held)
+        self.node.governance.require_name(ctx.caller, "register", name)
+        if ctx.caller != OWNER:
+            discovery.require_own(discovery.key_of(name, url), ctx.caller.name, self.leases.held)
 
     @operation("anyone")
     async def register(

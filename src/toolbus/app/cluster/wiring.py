@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from toolbus.app.node import Node
     from toolbus.app.serving import Service
     from toolbus.mesh.forwarding import Forwarder
+    from toolbus.mesh.shared_leases import SharedLeases
+    from toolbus.policy.shared_windows import SharedWindows
 
 NODE_LEASE = 10
 
@@ -53,14 +55,22 @@ class Cluster(Registry, Peers):
         node = self.node
         if self.settings.database:
             node.state = SharedState(node.state.folder, node.store)
-            # Now, so that the built-in callers can be known while the store is away.
-            await asyncio.to_thread(lambda: [node.state.secret(f"{name}.token") for name in ("owner", "client")])
+            # Now, so that no request waits for them, and the built-in callers are known while the store is away.
+            await asyncio.to_thread(list, map(node.state.secret, ("owner.token", "client.token", "console.key")))
         if self.redis:
             from toolbus.mesh.shared_leases import SharedLeases
 
             self.leases = SharedLeases(self.redis, self.bus_id, self._take_up)
             with suppress(Unavailable):
                 await self.leases.sync()
+
+    def windows(self) -> "SharedWindows | None":
+        """Where rate limits are counted, if not in this process."""
+        if not self.redis:
+            return None
+        from toolbus.policy.shared_windows import SharedWindows
+
+        return SharedWindows(cast("SharedLeases", self.leases).redis, self.bus_id if self.settings.database else "")
 
     def extend(self, service: "Service") -> None:
         super().extend(service)
@@ -131,7 +141,7 @@ class Cluster(Registry, Peers):
         if self.settings.database and not self.redis:
             notes.append("Without `cluster.redis`, each node has its own rate limits, sessions and registrations.")
         if self.redis and not self.settings.database:
-            notes.append("Without `cluster.database`, nodes on other machines are other buses, and share nothing.")
+            notes.append("Without `cluster.database`, nodes on other machines share only rate limits.")
         return {"notes": notes}
 
     def _trouble(self) -> str:

@@ -2,10 +2,11 @@
 
 import logging
 import os
+import re
 import secrets
 from dataclasses import asdict
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
@@ -13,10 +14,11 @@ from toolbus.app.operations import Standing, operation
 from toolbus.app.part import Part
 from toolbus.policy.approvals import Approvals
 from toolbus.policy.grants import CLIENT, Grants
+from toolbus.policy.patterns import wildcard
 from toolbus.policy.settings import Role
 from toolbus.policy.tokens import PREFIX, Tokens, digest
 from toolbus.protocol.endpoint import OWNER, Caller, Context
-from toolbus.protocol.errors import UNAVAILABLE, McpError, UsageError, did_you_mean
+from toolbus.protocol.errors import DENIED, UNAVAILABLE, McpError, UsageError, did_you_mean
 from toolbus.protocol.revisions import KINDS
 from toolbus.protocol.units import Duration
 from toolbus.protocol.wire import Json
@@ -74,6 +76,15 @@ class Access(Part):
             return True
         in_person = caller.only is None and not caller.via
         return needs == "approver" and in_person and any(role.approver for role in self.roles_of(caller))
+
+    def is_peer(self, caller: Caller) -> bool:
+        return any(role.peer for role in self.roles_of(caller))
+
+    def require_name(self, caller: Caller, verb: Literal["register", "publish"], name: str) -> None:
+        """The owner may use any name, and others, in person, those under that key of their roles."""
+        patterns = (pattern for role in self.roles_of(caller) for pattern in getattr(role, verb))
+        if caller != OWNER and (caller.via or not any(re.fullmatch(wildcard(each), name) for each in patterns)):
+            raise McpError(DENIED, f"This token may not {verb} {name[:200]!r}. Add it to its role's `{verb}`.")
 
     def _require_roles(self, names: list[str]) -> None:
         known = [name for name in self.grants.roles if name != "owner"]

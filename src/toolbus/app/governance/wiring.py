@@ -82,9 +82,7 @@ class Governance(Access, Oversight):
             return None
         from toolbus.policy.rates import Rates, limits_of
 
-        redis = getattr(self.node.cluster, "redis", None)
-        if self._rates is None or self._rates.redis != redis:
-            self._rates = Rates(self.node.store, redis)
+        self._rates = self._rates or Rates(self.node.store, self.node.cluster.windows())
         self._rates.limits = limits_of(settings, settings.aliases)
         return self._rates
 

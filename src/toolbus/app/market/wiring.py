@@ -10,7 +10,6 @@ from toolbus.app.operations import operation
 from toolbus.app.part import Part
 from toolbus.app.settings import Config
 from toolbus.market.money import UNIT, written
-from toolbus.policy.patterns import wildcard
 from toolbus.protocol.endpoint import Caller, Context
 from toolbus.protocol.errors import DENIED, McpError, UsageError, did_you_mean
 from toolbus.protocol.wire import Json
@@ -81,11 +80,7 @@ class Market(Part):
         return await measure(self.node.store, subscriptions)
 
     async def _publish(self, caller: Caller, document: Json) -> Json:
-        governance, name = self.node.governance, str(document.get("name"))[:200]
-        patterns = (pattern for role in governance.roles_of(caller) for pattern in role.publish)
-        granted = not caller.via and any(re.fullmatch(wildcard(pattern), name) for pattern in patterns)
-        if not (granted or governance.stands(caller, "owner")):
-            raise McpError(DENIED, f"This token may not publish {name!r}. Add it to its role's `publish`.")
+        self.node.governance.require_name(caller, "publish", str(document.get("name"))[:200])
         return await self.hosted.publish(document, caller.name)
 
     def _elsewhere(self, ctx: Context, registry: str | None, or_official: bool = False) -> "Client | None":
@@ -153,7 +148,7 @@ class Market(Part):
         if month and not re.fullmatch(r"2[0-9]{3}-(0[1-9]|1[0-2])", month):
             raise UsageError(f"Write the month as {this_month()}.")
         me, is_owner = ctx.caller.name, self.node.governance.stands(ctx.caller, "owner")
-        is_peer = any(role.peer for role in self.node.governance.roles_of(ctx.caller))
+        is_peer = self.node.governance.is_peer(ctx.caller)
 
         def wanted(payer: str, payee: str | None) -> bool:
             is_mine = is_owner or me in (payer, payee) or (is_peer and payer.startswith(f"{me}:"))

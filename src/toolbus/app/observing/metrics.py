@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -78,7 +78,5 @@ class _Scrape(Collector):
 
 
 def exposition(traffic: Traffic, status: Json, connections: int) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Scrape([*_of_calls(traffic), *_of_node(status, connections)]))
-    ProcessCollector(registry=registry)
-    return generate_latest(registry)
+    of_process = ProcessCollector(registry=None).collect()
+    return generate_latest(_Scrape([*_of_calls(traffic), *_of_node(status, connections), *of_process]))

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
@@ -13,8 +13,9 @@ from toolbus.app.observing.browsing import Browsing
 from toolbus.app.observing.waterfall import Waterfall
 from toolbus.app.operations import operation
 from toolbus.app.settings import Config
-from toolbus.protocol.endpoint import Context
+from toolbus.protocol.endpoint import Context, Request
 from toolbus.protocol.errors import DENIED, UsageError
+from toolbus.protocol.messages import object_param
 from toolbus.protocol.wire import Json
 from toolbus.server.asgi import HttpError, Receive, Scope, Transmit, respond
 from toolbus.telemetry import logs, spans
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from toolbus.app.serving import Service
 
 POINTS = 60
+_NOT_SERVING = "No node is serving this configuration. Start one with `toolbus serve`."
 
 
 class Observing(Browsing, Waterfall):
@@ -106,9 +108,21 @@ class Observing(Browsing, Waterfall):
         within them, and for each of the `servers` since it started."""
         return self.counts.history(int(time.time()) - 1, seconds, POINTS) | {"servers": self.counts.by_server()}
 
+    @operation("anyone")
+    async def request(
+        self, ctx: Context, method: Literal["tools/call", "prompts/get", "resources/read"], params: Json
+    ) -> Json:
+        """An MCP request from a person who can fill in forms. If its result is `input_required`, repeat it with
+        `requestState` and `inputResponses` in its `params`."""
+        if self._service is None:
+            raise UsageError(_NOT_SERVING)
+        object_param(params, "_meta")
+        ctx.capabilities = {"elicitation": {"form": {}, "url": {}}}
+        return await self._service.front.parking.run(self.node.road.handle, Request(method, params), ctx)
+
     @operation("owner")
     async def console_link(self, ctx: Context) -> Json:
         """A `url` that opens this node's console as the owner, once."""
         if not (self._service and self._service.console_link):
-            raise UsageError("No node is serving this configuration. Start one with `toolbus serve`.")
+            raise UsageError(_NOT_SERVING)
         return {"url": self._service.console_link()}

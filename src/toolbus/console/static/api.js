@@ -26,8 +26,8 @@ export async function signIn(proof) {
 }
 
 export async function signOut() {
-  await post("console/session", { end: sessionStorage.getItem(KEY) }).catch(() => {});
-  forget();
+  const reply = await post("console/session", { end: sessionStorage.getItem(KEY) }).catch(() => null);
+  forget(reply?.ok ? undefined : "This tab has forgotten its session, but the node could not end it. Revoking its token does.");
 }
 
 function forget(reason) {

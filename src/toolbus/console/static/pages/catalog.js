@@ -11,30 +11,50 @@ import { address, badge, button, card, empty, folded, form, heading, json, link,
 const PAGE = 50;
 const KINDS = [["tools", "Tools"], ["prompts", "Prompts"], ["resources", "Resources"]];
 
-/** The schema of what it needs, the operation that uses it, and that operation's arguments. */
+/** The schema of what it needs, the MCP method that uses it, and that method's params. */
 function usage(kind, entry) {
-  const withId = (given) => ({ id: entry.id, arguments: given });
-  if (kind === "tools") return { schema: entry.inputSchema, verb: "Call", operation: "call", wrap: withId };
+  const withId = (given) => ({ name: entry.id, arguments: given });
+  if (kind === "tools") return { schema: entry.inputSchema, verb: "Call", method: "tools/call", wrap: withId };
   if (kind === "resources") {
     const schema = { properties: { uri: { type: "string", default: entry.uri ?? entry.uriTemplate } } };
-    return { schema, verb: "Read", operation: "read", wrap: (given) => ({ uri: given.uri ?? entry.uri ?? entry.uriTemplate }) };
+    return { schema, verb: "Read", method: "resources/read", wrap: (given) => ({ uri: given.uri ?? entry.uri ?? entry.uriTemplate }) };
   }
   const asked = entry.arguments ?? [];
   const properties = Object.fromEntries(asked.map(({ name, description }) => [name, { type: "string", description }]));
   const required = asked.filter((each) => each.required).map((each) => each.name);
-  return { schema: { properties, required }, verb: "Get", operation: "prompt", wrap: withId };
+  return { schema: { properties, required }, verb: "Get", method: "prompts/get", wrap: withId };
 }
 
-function trying({ schema, verb, operation, wrap }) {
+/** Put a server's question to the person, inside `place`. An address in it is shown, and never followed. */
+function answerTo({ message, url, requestedSchema }, place) {
+  return new Promise((resolve) => {
+    const given = requestedSchema && argumentsFor(requestedSchema);
+    const accept = () => resolve({ action: "accept", content: given?.read() });
+    const others = [button("Decline", () => resolve({ action: "decline" })), button("Dismiss", () => resolve({ action: "cancel" }))];
+    const asked = [h("div.row", badge("waiting"), "The server asks:"), h("p.words", message), url && h("p", mono(url))];
+    fill(place, form("form.stack", accept, asked, given?.element, h("div.row", submit(given ? "Answer" : "Accept"), others)));
+    place.querySelector("input, select, textarea, button").focus();
+  });
+}
+
+function trying({ schema, verb, method, wrap }) {
   const [given, outcome] = [argumentsFor(schema), h("div.stack.outcome", { "aria-live": "polite" })];
   const send = async () => {
     const [values, trace, began, stop] = [wrap(given.read()), newTrace(), performance.now(), new AbortController()];
     const progress = h("span.quiet");
     const onProgress = ({ message, data, progress: done, total }) => fill(progress, message ?? data ?? `${done} of ${total ?? "?"}`);
     const ended = (word) => h("div.row", badge(word), h("span.quiet", duration(performance.now() - began)), link("Open the trace", "trace", { id: trace }));
-    fill(outcome, h("div.row", badge("running"), button("Cancel", () => stop.abort(), "small"), progress));
+    const round = (more) => {
+      fill(outcome, h("div.row", badge("running"), button("Cancel", () => stop.abort(), "small"), progress));
+      return follow("request", { method, params: { ...values, ...more } }, { trace, onProgress, signal: stop.signal });
+    };
     try {
-      const answer = await follow(operation, values, { trace, onProgress, signal: stop.signal });
+      let answer = await round();
+      while (answer.resultType === "input_required") {
+        const responses = [];
+        for (const [key, question] of Object.entries(answer.inputRequests)) responses.push([key, await answerTo(question.params ?? {}, outcome)]);
+        answer = await round({ requestState: answer.requestState, inputResponses: Object.fromEntries(responses) });
+      }
       fill(outcome, ended(answer.isError ? "error" : "ok"), result(answer));
     } catch (error) {
       fill(outcome, stop.signal.aborted ? ended("cancelled") : [ended("failed"), notice(error.message)]);

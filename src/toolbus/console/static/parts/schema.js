@@ -16,6 +16,7 @@ function plain(schema, root, hops = 0) {
   }
   const choices = [anyOf ?? oneOf ?? []].flat().filter((each) => each?.type !== "null");
   const types = [own.type].flat().filter((type) => type && type !== "null");
+  if (choices.length && choices.every((each) => each?.const !== undefined)) return { ...own, enum: choices.map((each) => each.const) };
   if (choices.length === 1) return { ...plain(choices[0], root, hops + 1), ...own };
   return { ...own, type: types.length === 1 ? types[0] : undefined };
 }
@@ -50,9 +51,10 @@ function control(name, schema, required) {
     const read = () => (schema.type ? element.value : jsonOrText(element.value));
     return [element, () => (element.value || required ? read() : undefined)];
   }
+  const shape = schema.type === "array" ? JSON.stringify(plain(schema.items, {}).enum) ?? "[ … ]" : "JSON";
   const element = ["integer", "number"].includes(schema.type)
     ? h("input", { required, placeholder: usual, inputmode: "decimal" })
-    : h("textarea.code", { required, rows: 2, placeholder: usual ?? (schema.type === "array" ? "[ … ]" : "JSON"), spellcheck: "false" });
+    : h("textarea.code", { required, rows: 2, placeholder: usual ?? shape, spellcheck: "false" });
   return [element, () => (element.value.trim() ? fromJson(element.value, name) : undefined)];
 }
 
