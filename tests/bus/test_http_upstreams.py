@@ -150,3 +150,27 @@ async def test_a_failed_call_is_freed_without_the_collector():
             assert not [each for each in gc.get_objects() if type(each) is Call and each.method == "tools/call"]
         finally:
             gc.enable()
+
+
+@pytest.mark.parametrize("changes", [True, False])
+async def test_after_a_header_mismatch_a_call_is_repeated_only_if_its_tool_now_wants_other_headers(changes):
+    region, sent, lists = {"type": "string"}, [], []
+
+    def tools():
+        lists.append(None)
+        return {"tools": [{"name": "write", "inputSchema": {"properties": {"region": region}}}]}
+
+    def on_call(request, message):
+        sent.append(request.headers.get("mcp-param-region"))
+        mismatch = {"jsonrpc": "2.0", "id": message["id"], "error": {"code": -32020, "message": "Header mismatch"}}
+        return (
+            web.json_response(reply(message, {"content": []})) if sent[-1] else web.json_response(mismatch, status=400)
+        )
+
+    async with behind_a_bus(stateless(on_call, tools)) as bus:
+        await bus.tools()
+        region |= {"x-mcp-header": "Region"} if changes else {}
+        lists.clear()
+        results = await bus.call_all([("up:write", {"region": "eu"})] * 5)
+    assert [each.is_error for each in results] == [not changes] * 5
+    assert (sent.count("eu"), len(lists)) == (5, 1) if changes else sent == [None] * 5

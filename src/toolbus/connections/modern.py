@@ -8,9 +8,10 @@ from contextlib import suppress
 from toolbus.connections.calls import Calls
 from toolbus.connections.connection import CLIENT, Era
 from toolbus.connections.link import Call
+from toolbus.connections.offers import read_list
 from toolbus.connections.settings import ServerSettings
 from toolbus.protocol.endpoint import Context, Request
-from toolbus.protocol.errors import INVALID_REQUEST, McpError, OutcomeUnknown, Unavailable
+from toolbus.protocol.errors import HEADER_MISMATCH, INVALID_REQUEST, McpError, OutcomeUnknown, Unavailable
 from toolbus.protocol.headers import PARAM_PREFIX, Marks, encode_value, marks_of, param_headers
 from toolbus.protocol.messages import id_of, object_param
 from toolbus.protocol.revisions import (
@@ -43,6 +44,7 @@ class Modern(Era):
         super().__init__(calls, settings)
         self._over_http = calls.link.transport == "http"
         self._marks: dict[str, Marks] = {}
+        self._relisting = asyncio.Lock()
 
     async def discover(self) -> list[str]:
         """Learn what the server is, and return the revisions that it lists."""
@@ -54,7 +56,13 @@ class Modern(Era):
     async def handle(self, request: Request, ctx: Context) -> Json:
         method = request.method
         timeout = None if method == LISTEN else self._settings.call_timeout
-        result = await self._send(method, request.params, ctx, timeout)
+        marks = self._marks.get(request.params["name"]) if self._over_http and method == CALL else None
+        try:
+            result = await self._send(method, request.params, ctx, timeout)
+        except McpError as error:
+            if error.code != HEADER_MISMATCH or marks is None or not await self._remarked(request.params, marks):
+                raise
+            result = await self._send(method, request.params, ctx, timeout)
         if result.get("resultType", "complete") != "complete":
             result = await self._more_rounds(request, ctx, result)
         result.pop("resultType", None)
@@ -85,11 +93,21 @@ class Modern(Era):
         if field := TARGET_FIELD.get(method):
             headers["mcp-name"] = encode_value(params.get(field))
         if method == CALL:
-            prefix = PARAM_PREFIX.encode()
-            given = (ctx.headers or {}).items()
-            headers |= {name.decode(): value.decode("latin-1") for name, value in given if name.startswith(prefix)}
-            headers |= param_headers(self._marks.get(params["name"], {}), params.get("arguments") or {})
+            marks, prefix = self._marks.get(params["name"], {}), PARAM_PREFIX.encode()
+            for name, value in (ctx.headers or {}).items():  # Those that we do not know are passed on.
+                if name.startswith(prefix) and name.decode() not in marks:
+                    headers[name.decode()] = value.decode("latin-1")
+            headers |= param_headers(marks, params.get("arguments") or {})
         return headers
+
+    async def _remarked(self, params: Json, marks: Marks) -> bool:
+        """Whether a tool now wants other headers than it was sent. Only that proves that the call never ran."""
+        name, arguments = params["name"], params.get("arguments") or {}
+        async with self._relisting:
+            if self._marks[name] == marks:  # Of many calls that fail together, one asks.
+                with suppress(McpError):
+                    await read_list(self, TOOL)
+        return param_headers(self._marks[name], arguments) != param_headers(marks, arguments)
 
     def _learn_marks(self, tool: Json) -> bool:
         """Whether the tool may be listed: the spec hides one whose header markings are invalid."""

@@ -75,8 +75,8 @@ class Follower:
         await self._refresh(starting=True)
 
     def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        while self._tasks:  # Let go of each: its traceback will hold us, and every list with us.
+            self._tasks.pop().cancel()
 
     def _notice(self, method: str, params: Json) -> None:
         self._stale.update(kind for kind in KINDS if kind.changed == method)
