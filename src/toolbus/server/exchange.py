@@ -65,17 +65,14 @@ class Exchange:
         self._watcher = asyncio.create_task(self._watch(heartbeat))
 
     async def _watch(self, heartbeat: float) -> None:
-        left = asyncio.ensure_future(self._receive())
-        try:
-            while True:
-                if not (await asyncio.wait([left], timeout=heartbeat))[0]:
-                    self.write(b": heartbeat\n\n")
-                elif left.result()["type"] == "http.disconnect":
-                    return self.hang_up()
-                else:
-                    left = asyncio.ensure_future(self._receive())
-        finally:
-            left.cancel()
+        while True:
+            try:
+                async with asyncio.timeout(heartbeat):
+                    while (await self._receive())["type"] != "http.disconnect":
+                        pass
+                return self.hang_up()
+            except TimeoutError:
+                self.write(b": heartbeat\n\n")
 
     def hang_up(self) -> None:
         if not self.closed:
