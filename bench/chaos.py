@@ -18,9 +18,12 @@ from pathlib import Path
 
 import psutil
 import uvloop
-from gateway import BIN, HERE, free_port, started
+from contenders import BIN, HERE, free_port, started
 from load import MODERN, TOKEN, Http
 
+# Memory that the first failures take stays with the allocators, to be used again. A leak would go on growing.
+MB_IN_ALL, MB_IN_SECOND_HALF = 10, 2
+STORE_DESCRIPTORS = 11  # Its pool opens up to five connections as needed. Each has two files, and all share one.
 VICTIM = """
 import os, sys
 from toolbus import Server
@@ -41,9 +44,11 @@ server.run("http", port=int(sys.argv[2])) if sys.argv[2:] else server.run()
 
 def footprint(pid):
     process = psutil.Process(pid)
+    of_store = sum("store.db" in file.path for file in process.open_files())
     return {
-        "MB": process.memory_info().rss // 2**20,
-        "descriptors": process.num_fds(),
+        "MB": round(process.memory_info().rss / 2**20, 1),
+        "descriptors": process.num_fds() - of_store,
+        "the store's": of_store,
         "children": len(process.children()),
     }
 
@@ -112,6 +117,15 @@ async def chaos(folder, calls, seed):
         await asyncio.sleep(12)  # Idle connections close, and cancelled calls are forgotten.
         return footprint(bus.pid)
 
+    async def in_trouble(door, count):
+        trouble = asyncio.create_task(unsettle(bus, remote, chance, blows))
+        await asyncio.gather(*(caller(door, count // 100) for _ in range(100)))
+        trouble.cancel()
+        for pid in [remote[-1].pid, *(each.pid for each in psutil.Process(bus.pid).children())]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
+        return await at_rest(door)
+
     while not remote:
         await asyncio.sleep(0.05)
     async with started([BIN / "toolbus", "serve", "-c", file, "--port", "PORT"], port := free_port()) as bus:
@@ -119,22 +133,20 @@ async def chaos(folder, calls, seed):
         await asyncio.gather(*(caller(door, 200) for _ in range(100)))
         before, began = await at_rest(door), time.monotonic()
         tally.clear()
-        trouble = asyncio.create_task(unsettle(bus, remote, chance, blows))
-        await asyncio.gather(*(caller(door, calls // 100) for _ in range(100)))
-        trouble.cancel()
+        halfway, after = await in_trouble(door, calls // 2), await in_trouble(door, calls // 2)
         took = time.monotonic() - began
-        for pid in [remote[-1].pid, *(each.pid for each in psutil.Process(bus.pid).children())]:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGCONT)
-        after = await at_rest(door)
     keeper.cancel()
     ran = Counter(line for each in [*folder.glob("victim-*"), folder / "spare"] for line in each.read_text().split())
     tally["WRITES RUN TWICE"], tally["ANSWERED WRITES NEVER RUN"] = (
         sum(n > 1 for n in ran.values()),
         len(answered - ran.keys()),
     )
-    print(f"{calls:,} calls in {took:.0f} s; upstreams {dict(blows)}\n{dict(tally)}\nbefore {before}\nafter  {after}")
-    leaked = after["MB"] > before["MB"] * 1.25 or any(after[key] > before[key] for key in ("descriptors", "children"))
+    print(f"{calls:,} calls in {took:.0f} s; upstreams {dict(blows)}\n{dict(tally)}")
+    print(f"before  {before}\nhalfway {halfway}\nafter   {after}")
+    most_memory = min(before["MB"] + MB_IN_ALL, halfway["MB"] + MB_IN_SECOND_HALF)
+    leaked = any(
+        after[key] > most for key, most in (before | {"MB": most_memory, "the store's": STORE_DESCRIPTORS}).items()
+    )
     return not leaked and not any(count for what, count in tally.items() if what.isupper())
 
 

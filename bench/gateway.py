@@ -1,270 +1,126 @@
-"""The bus beside its peers, through every door. The peers are installed from PyPI and npm into .tools/peers.
+"""The bus beside its peers: a few rows with their latencies, or with --cross every door, upstream and kind of work.
 
 toolbus runs on its defaults: token, validation and audit. The peers run with none of those. Rounds are interleaved, and
-a row shows toolbus in its slower era beside the best peer in its better one.
+a figure is toolbus with its slowest kind of client beside the best peer with its fastest.
 """
 
 import argparse
-import asyncio
-import contextlib
 import itertools
-import json
-import os
-import signal
-import socket
-import statistics
-import subprocess
 import sys
-import tempfile
-import time
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import AsyncExitStack
 
-import psutil
 import uvloop
-from load import LEGACY, MARKER, MODERN, TOKEN, Http, Sse, Stdio, load
+from contenders import Setting, Work, configured, contenders, prepared
+from load import MARKER, load
+from mounted import SIZES
 
-HERE, BIN = Path(__file__).parent, Path(sys.executable).parent
-PEERS = HERE.parent / ".tools/peers"
-NODE = str(HERE.parent / ".tools/node/bin/node")
-KIT = """
-from toolbus import Server
-server = Server("up")
-
-@server.tool
-async def echo(text: str) -> str:
-    return text
-"""
-
-
-@dataclass(frozen=True)
-class Cell:
-    method: str = "tools/call"
-    door: str = "http"
-    upstream: str = "stdio"
-    callers: int = 100
-    size: int = 100
-    tools: int = 10
-    servers: int = 1
-
-
-CELLS = {
-    "5 servers of 10 tools": Cell(servers=5),
-    "100 callers": Cell(),
-    "1 caller": Cell(callers=1),
-    "1,000 callers": Cell(callers=1000),
-    "100 kB, 4 callers": Cell(callers=4, size=100_000),
-    "10 MB, 1 caller": Cell(callers=1, size=10_000_000),
-    "a call among 10,000 tools": Cell(tools=10_000, callers=4),
-    "listing 10 tools": Cell("tools/list"),
-    "listing 10,000 tools": Cell("tools/list", tools=10_000, callers=1),
-    "a resource": Cell("resources/read"),
-    "a prompt": Cell("prompts/get"),
-    "to an HTTP upstream": Cell(upstream="http"),
-    "to an HTTP upstream, 1 caller": Cell(upstream="http", callers=1),
-    "to an in-process upstream": Cell(upstream="in-process"),
-    "through SSE": Cell(door="sse"),
-    "through stdio": Cell(door="stdio"),
-    "through stdio, 1 caller": Cell(door="stdio", callers=1),
-    "through the library": Cell(door="library"),
-    "through the library, 1 caller": Cell(door="library", callers=1),
+ROWS = {
+    "5 servers of 10 tools": (Setting(servers=5), Work()),
+    "100 callers": (Setting(), Work()),
+    "1 caller": (Setting(), Work(callers=1)),
+    "100 kB, 4 callers": (Setting(), Work(callers=4, size=100_000)),
 }
+DOORS, UPSTREAMS = ("http", "sse", "stdio", "library"), ("stdio", "http", "in-process")
+FEW, MANY = 10, 10_000
+CROWD, CROWD_OF_LARGE = 1000, 16  # A thousand large messages at once are more than the machine's memory holds.
 
 
-def install_peers():
-    if not (PEERS / "installed").exists():
-        subprocess.run([sys.executable, "-m", "venv", PEERS], check=True)
-        subprocess.run([PEERS / "bin/pip", "install", "-q", "mcp-proxy", "uvloop", "httptools"], check=True)
-        subprocess.run(["npm", "install", "--silent", "--no-package-lock", "--prefix", PEERS, "mcp-proxy"], check=True)
-        (PEERS / "installed").touch()
+async def race(setting, works, options):
+    """For each piece of work: our figures, the best peer's name, and its figures."""
+    async with configured(setting) as (file, entry), AsyncExitStack() as all:
+        starts, running, results = contenders(setting, file, entry), {}, []
+        for work in works:
+            last_tool = b"echo%d" % (setting.tools - 1)
+            expected, rounds = {"tools/list": last_tool, "search": b"echo"}.get(work.method, MARKER), {}
+            for _, name in itertools.product(range(options.rounds + 1), starts):
+                if any(each[-1].cut_short for each in rounds.get(name, [])):
+                    continue
+                if name not in running:
+                    stack = await all.enter_async_context(AsyncExitStack())
+                    running[name] = stack, await stack.enter_async_context(starts[name]())
+                stack, eras = running[name]
+                for request, so_far in zip(eras, rounds.setdefault(name, [[] for _ in eras]), strict=True):
+                    patience = options.patience * (10 if name == "toolbus" else 1)
+                    so_far.append(await load(request(work), work.callers, options.seconds, expected, patience))
+                if setting.door != "library" and any(each[-1].cut_short for each in rounds[name]):
+                    await running.pop(name)[0].aclose()  # What it has yet to answer must not slow the others.
+            results.append(_compared(rounds, f"{setting} {work}"))
+    return results
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+def _compared(rounds, what):
+    def median(figures):
+        measured = sorted(figures[1:] or figures, key=lambda each: each.rate)  # The first round warms up.
+        return measured[len(measured) // 2]
+
+    ours = rounds.pop("toolbus")
+    if any(each.wrong or each.cut_short for era in ours for each in era):
+        sys.exit(f"toolbus gave a wrong reply, or none: {what}")
+    theirs = [(name, median(era)) for name, eras in rounds.items() for era in eras]
+    return min(map(median, ours), key=lambda each: each.rate), *max(theirs, key=lambda pair: pair[1].rate)
 
 
-@contextlib.asynccontextmanager
-async def started(command, port=None):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL if port else subprocess.PIPE}
-    words = [str(word).replace("PORT", str(port)) for word in command]
-    process = await asyncio.create_subprocess_exec(
-        *words, **pipes, stderr=subprocess.DEVNULL, start_new_session=True, limit=2**22
-    )
-    try:
-        async with asyncio.timeout(120):
-            while port:
-                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                    break
-                await asyncio.sleep(0.005)
-        yield process
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        await process.wait()
+def _rate(figures):
+    return f"{figures.rate:,.{figures.rate < 100:d}f}"
 
 
-def gateways(cell, file, entry):
-    """Each runner that can do this cell: its command, and its eras."""
-    ours = ["--stdio"] if cell.door == "stdio" else ["--port", "PORT"]
-    found = {
-        "toolbus": ([BIN / "toolbus", "serve", "-c", file, *ours], (MODERN, LEGACY)),
-        "FastMCP": ([sys.executable, HERE / "peer.py", file, cell.door, "PORT"], (MODERN,)),
-    }
-    if cell.upstream == "stdio" and cell.door != "stdio" and cell.servers == 1:
-        address, child = ["--host", "127.0.0.1", "--port", "PORT"], [entry["command"], *entry["args"]]
-        found["mcp-proxy (PyPI)"] = ([PEERS / "bin/mcp-proxy", *address, "--log-level", "ERROR", *child], (LEGACY,))
-        npm = [NODE, PEERS / "node_modules/.bin/mcp-proxy", *address, "--no-eventStore", "--", *child]
-        found["mcp-proxy (npm)"] = (npm, (MODERN, LEGACY))
-    return {name: (command, eras if cell.door == "http" else (LEGACY,)) for name, (command, eras) in found.items()}
+def _ratio(ours, best):
+    return f"{'>' * best.cut_short}{(ratio := ours.rate / best.rate):,.{ratio < 10:d}f}"
 
 
-async def configured(cell, folder, stack):
-    command = [sys.executable, str(HERE / "upstream.py"), str(cell.tools)]
-    entry = {"command": command[0], "args": command[1:]}
-    if cell.upstream == "http":
-        await stack.enter_async_context(started([*command, "PORT"], port := free_port()))
-        entry = {"url": f"http://127.0.0.1:{port}/mcp"}
-    elif cell.upstream == "in-process":
-        (folder / "kit.py").write_text(KIT)
-        entry = {"python": f"{folder}/kit.py:server"}
-    (file := folder / "mcp.json").write_text(json.dumps({"mcpServers": {f"up{n}": entry for n in range(cell.servers)}}))
-    return file, entry
+async def rows(options):
+    print("| | toolbus, calls/s | mean, ms | p99, ms | Best peer | calls/s | mean, ms | p99, ms | Ratio |")
+    print("|---|--:|--:|--:|---|--:|--:|--:|--:|")
+    for label, (setting, work) in ROWS.items():
+        [(ours, peer, best)] = await race(setting, [work], options)
+        shown = [f"{_rate(each)} | {each.mean:,.2f} | {each.p99:,.2f}" for each in (ours, best)]
+        print(f"| {label} | {shown[0]} | {peer} | {shown[1]} | {_ratio(ours, best)} |", flush=True)
 
 
-def in_turn(calls):
-    turns = itertools.cycle(calls)
-    return lambda: next(turns)()
+def _works(tools, search):
+    if search:
+        return [Work("search", callers) for callers in (1, CROWD)]
+    methods = ("tools/call", "resources/read", "prompts/get") if tools == FEW else ("tools/call",)
+    lists = [Work("tools/list", callers) for callers in (1, CROWD if tools == FEW else CROWD_OF_LARGE)]
+    crowds = zip(SIZES, (CROWD, CROWD_OF_LARGE), strict=True)
+    loads = [(callers, size) for size, crowd in crowds for callers in (1, crowd)]
+    return [Work(method, *each) for method in methods for each in loads] + lists
 
 
-async def wire_lanes(cell, file, entry, stack):
-    lanes, text = {}, {"text": "x" * (cell.size - len(MARKER)) + MARKER.decode()}
-    for name, (command, eras) in gateways(cell, file, entry).items():
-        process = await stack.enter_async_context(
-            started(command, port := None if cell.door == "stdio" else free_port())
-        )
-        for era in eras:
-            door = Stdio(process) if cell.door == "stdio" else {"http": Http, "sse": Sse}[cell.door](port, era)
-            await door.open()
-            kind = cell.method.partition("/")[0]
-            items = (await door.result(f"{kind}/list"))[kind][:50]
-            uses = [
-                {"uri": each["uri"]} if "uri" in each else {"name": each["name"], "arguments": text} for each in items
-            ]
-            lanes[name, era] = in_turn(
-                [
-                    door.prepared(cell.method, {} if "list" in cell.method else each)
-                    for each in uses[: 50 if cell.servers > 1 else 1]
-                ]
-            )
-    return lanes
+async def cross(options):
+    for door in options.doors:
+        print(f"\n| Through {door} | Tools | Callers | {' | '.join(f'To {each}' for each in options.upstreams)} |")
+        print(f"|---|--:|--:|{'--:|' * len(options.upstreams)}")
+        for search, tools in itertools.product((False, True), (FEW, MANY)):
+            works, columns = _works(tools, search), []
+            for upstream in options.upstreams:
+                if search and upstream != "in-process":  # No server is asked, and this is where FastMCP does best.
+                    columns.append([""] * len(works))
+                    continue
+                results = await race(Setting(door, upstream, tools, search=search), works, options)
+                columns.append([_cell(*each) for each in results])
+            for work, *cells in zip(works, *columns, strict=True):
+                what = f"`{work.method}`{', 10 MB' * (work.size == SIZES[-1])}"
+                print(f"| {what} | {tools:,} | {work.callers:,} | {' | '.join(cells)} |", flush=True)
 
 
-async def library_lanes(cell, file, entry, stack):
-    import fastmcp
-    import mcp
-
-    from toolbus import Bus
-
-    bus = await stack.enter_async_context(Bus.from_config(file))
-    fast = await stack.enter_async_context(fastmcp.Client({"mcpServers": {"up": entry}}))
-    official = await stack.enter_async_context(mcp.Client(mcp.StdioServerParameters(**entry)))
-    arguments = {"text": MARKER.decode()}
-
-    async def ours():
-        return (await bus.call("up0:echo", arguments)).text.encode()
-
-    async def theirs(client):
-        return (await client.call_tool("echo", arguments)).content[0].text.encode()
-
-    return {
-        ("toolbus", ""): ours,
-        ("FastMCP", ""): lambda: theirs(fast),
-        ("official SDK", ""): lambda: theirs(official),
-    }
+def _cell(ours, peer, best):
+    initial = {"FastMCP": "F", "official SDK": "S", "mcp-proxy (npm)": "N", "mcp-proxy (PyPI)": "P"}[peer]
+    return f"{_rate(ours)} ({f'{_ratio(ours, best)} {initial}' if best.rate else 'alone'})"
 
 
-async def race(label, cell, options):
-    async with contextlib.AsyncExitStack() as stack:
-        file, entry = await configured(cell, Path(stack.enter_context(tempfile.TemporaryDirectory())), stack)
-        lanes = await (library_lanes if cell.door == "library" else wire_lanes)(cell, file, entry, stack)
-        expected = b"echo%d" % (cell.tools - 1) if "list" in cell.method else MARKER
-        rounds = {lane: [] for lane in lanes}
-        for _ in range(options.rounds + 1):
-            for lane, call in lanes.items():
-                rounds[lane].append(await load(call, cell.callers, options.seconds, expected))
-    # The first round warms up.
-    medians = {lane: sorted(each[1:], key=lambda one: one.rate)[options.rounds // 2] for lane, each in rounds.items()}
-    ours = min((each for lane, each in medians.items() if lane[0] == "toolbus"), key=lambda each: each.rate)
-    (peer, _), best = max((pair for pair in medians.items() if pair[0][0] != "toolbus"), key=lambda pair: pair[1].rate)
-    shown = [f"{each.rate:,.{each.rate < 100:d}f} | {each.mean:,.2f} | {each.p99:,.2f}" for each in (ours, best)]
-    ratio = f"{ours.rate / best.rate:.1f}" if best.rate else "no peer answered"
-    print(f"| {label} | {shown[0]} | {peer} | {shown[1]} | {ratio} |", flush=True)
-    return sum(each.wrong for lane, all in rounds.items() if lane[0] == "toolbus" for each in all)
-
-
-def seconds_of(*command):
-    times = []
-    for _ in range(6):
-        began = time.perf_counter()
-        subprocess.run(command, check=True, capture_output=True)
-        times.append(time.perf_counter() - began)
-    return statistics.median(times[1:])
-
-
-async def start_up():
-    """Whole commands, and a gateway from its launch to its first answer."""
-    async with contextlib.AsyncExitStack() as stack:
-        file, entry = await configured(Cell(), Path(stack.enter_context(tempfile.TemporaryDirectory())), stack)
-        ours, theirs = BIN / "toolbus", BIN / "fastmcp"
-        rows = {
-            "`--help`, ms": ([ours, "--help"], [theirs, "--help"]),
-            "list tools, ms": ([ours, "tools", "-c", file], [theirs, "list", file]),
-            "call a tool, ms": (
-                [ours, "call", "-c", file, "up0:echo", "text=a"],
-                [theirs, "call", file, "echo", "text=a"],
-            ),
-        }
-        rows = {
-            label: {"toolbus": seconds_of(*a) * 1000, "FastMCP": seconds_of(*b) * 1000}
-            for label, (a, b) in rows.items()
-        }
-        rows |= {"serve, to the first answer, ms": {}, "serve, memory, MB": {}}
-        for name, (command, eras) in gateways(Cell(), file, entry).items():
-            tries = []
-            for _ in range(3):
-                began = time.perf_counter()
-                async with started(command, port := free_port()) as process:
-                    await (door := Http(port, eras[0])).open()
-                    tool = (await door.result("tools/list"))["tools"][0]["name"]
-                    await door.prepared("tools/call", {"name": tool, "arguments": {"text": "a"}})()
-                    tries.append(
-                        ((time.perf_counter() - began) * 1000, psutil.Process(process.pid).memory_info().rss / 2**20)
-                    )
-            rows["serve, to the first answer, ms"][name], rows["serve, memory, MB"][name] = sorted(tries)[1]
-    print("\n| | toolbus | Best peer | | Ratio |\n|---|--:|---|--:|--:|")
-    for label, figures in rows.items():
-        own, peer = figures.pop("toolbus"), min(figures, key=figures.get)
-        print(f"| {label} | {own:.0f} | {peer} | {figures[peer]:.0f} | {figures[peer] / own:.1f} |")
-
-
-async def main():
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help="parts of the rows' names, or `start-up`")
+    parser.add_argument("--cross", action="store_true")
+    parser.add_argument("--doors", nargs="+", choices=DOORS, default=DOORS)
+    parser.add_argument("--upstreams", nargs="+", choices=UPSTREAMS, default=UPSTREAMS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1)
+    parser.add_argument("--patience", type=float, default=6, help="seconds after which a peer's round is cut short")
     options = parser.parse_args()
-    install_peers()
-    with tempfile.TemporaryDirectory() as home:
-        os.environ.update(TOOLBUS_HOME=home, TOOLBUS_TOKEN=TOKEN, FASTMCP_CHECK_FOR_UPDATES="off")
-        print("| | toolbus, calls/s | mean, ms | p99, ms | Best peer | calls/s | mean, ms | p99, ms | Ratio |")
-        print("|---|--:|--:|--:|---|--:|--:|--:|--:|")
-        chosen = {label: cell for label, cell in CELLS.items() if any(part in label for part in options.only or [""])}
-        wrong = sum([await race(label, cell, options) for label, cell in chosen.items()])
-        if "start-up" in (options.only or ["start-up"]):
-            await start_up()
-    sys.exit(f"toolbus gave {wrong} wrong replies" if wrong else 0)
+    with prepared():
+        uvloop.run((cross if options.cross else rows)(options))
 
 
 if __name__ == "__main__":
-    uvloop.run(main())
+    main()

@@ -11,7 +11,8 @@ import httptools
 from msgspec import json
 
 MODERN, LEGACY, TOKEN, MARKER = "2026-07-28", "2025-11-25", "a-token-for-benchmarks", b"bench-marker"
-ENVELOPE = {"io.modelcontextprotocol/protocolVersion": MODERN, "io.modelcontextprotocol/clientCapabilities": {}}
+ASKABLE = "a modern client that can be asked questions"
+CAPABILITIES = {MODERN: {}, ASKABLE: {"elicitation": {}}}
 ID = re.compile(rb'"id": ?(\d{9})')
 ids = itertools.count(10**8)
 
@@ -58,8 +59,10 @@ class Door:
 
     def prepared(self, method, params):
         headers = b""
-        if self.era == MODERN:
-            name, params = params.get("name") or params.get("uri"), params | {"_meta": ENVELOPE}
+        if self.era != LEGACY:
+            envelope = {"protocolVersion": MODERN, "clientCapabilities": CAPABILITIES[self.era]}
+            params = params | {"_meta": {f"io.modelcontextprotocol/{key}": each for key, each in envelope.items()}}
+            name = params.get("name") or params.get("uri")
             headers = (f"mcp-method: {method}\r\n" + (f"mcp-name: {name}\r\n" if name else "")).encode()
         rest = json.encode({"jsonrpc": "2.0", "method": method, "params": params})[1:]
         return lambda: self.send(b'{"id":%d,%b' % (id := next(ids), rest), headers, id)
@@ -73,9 +76,10 @@ class Http(Door):
     line = b"POST /mcp"
 
     def __init__(self, port, era=LEGACY):
-        self.port, self.era, self.free = port, era, []
+        self.port, self.era, self.free, self.opened = port, era, [], []
+        version = LEGACY if era == LEGACY else MODERN
         self.headers = (
-            f"host: 127.0.0.1:{port}\r\nauthorization: Bearer {TOKEN}\r\nmcp-protocol-version: {era}\r\n"
+            f"host: 127.0.0.1:{port}\r\nauthorization: Bearer {TOKEN}\r\nmcp-protocol-version: {version}\r\n"
             "content-type: application/json\r\naccept: application/json, text/event-stream\r\n"
         ).encode()
 
@@ -83,7 +87,13 @@ class Http(Door):
         while self.free:
             if not (connection := self.free.pop()).transport.is_closing():
                 return connection
-        return (await asyncio.get_running_loop().create_connection(Connection, "127.0.0.1", self.port))[1]
+        transport, connection = await asyncio.get_running_loop().create_connection(Connection, "127.0.0.1", self.port)
+        self.opened.append(transport)
+        return connection
+
+    def close(self):
+        for transport in self.opened:
+            transport.abort()
 
     async def send(self, body, headers, id):
         connection = await self.connect()
@@ -110,8 +120,8 @@ class Replies:
             for line in b"".join([*self.parts, whole]).split(b"\n"):
                 found = ID.search(line[:100]) or ID.search(line[-100:])
                 key = int(found[1]) if found else "endpoint" if line.startswith(b"data: /") else None
-                if key in self.waiting:
-                    self.waiting.pop(key).set_result(line)
+                if (reply := self.waiting.pop(key, None)) and not reply.done():
+                    reply.set_result(line)
             self.parts = []
         self.parts.append(rest)
 
@@ -128,8 +138,8 @@ class Sse(Http):
 
     async def send(self, body, headers, id):
         reply = id and self.replies.expect(id)
-        await super().send(body, headers, id)
-        return reply and await reply
+        said = await super().send(body, headers, id)
+        return reply and (await reply if said.strip() in (b"", b"Accepted") else said)
 
 
 class Stdio(Door):
@@ -145,6 +155,9 @@ class Stdio(Door):
         self.process.stdin.write(body + b"\n")
         return id and await self.replies.expect(id)
 
+    def close(self):
+        self.reader.cancel()
+
 
 @dataclass
 class Figures:
@@ -152,19 +165,31 @@ class Figures:
     mean: float  # Milliseconds, as is p99.
     p99: float
     wrong: int
+    cut_short: bool  # Then the rate is an upper bound: it counts the calls in flight as answered.
 
 
-async def load(call, callers, seconds, expected=MARKER):
+async def load(call, callers, seconds, expected=MARKER, patience=None):
     """Each caller repeats the call until the time is up."""
     times, wrong, began = [], 0, time.perf_counter()
 
     async def caller():
         nonlocal wrong
-        while (start := time.perf_counter()) < began + seconds:
-            reply = await call()
+        while True:
+            start = time.perf_counter()
+            try:
+                reply = await call()
+            except Exception:
+                reply = b""
             wrong += reply.rfind(expected) < 0 or b'"isError":true' in reply[-200:]
-            times.append(time.perf_counter() - start)
+            times.append((end := time.perf_counter()) - start)
+            if end > began + seconds:
+                return
 
-    await asyncio.gather(*(caller() for _ in range(callers)))
-    rate = (len(times) - wrong) / (time.perf_counter() - began)
-    return Figures(rate, statistics.mean(times) * 1000, sorted(times)[int(len(times) * 0.99)] * 1000, wrong)
+    _, unanswered = await asyncio.wait([asyncio.create_task(caller()) for _ in range(callers)], timeout=patience)
+    took, right = time.perf_counter() - began, len(times) - wrong + len(unanswered)
+    for task in unanswered:
+        task.cancel()
+    await asyncio.gather(*unanswered, return_exceptions=True)
+    times = sorted(times) or [took]
+    mean, p99 = statistics.mean(times) * 1000, times[int(len(times) * 0.99)] * 1000
+    return Figures(right / took, mean, p99, wrong, bool(unanswered))

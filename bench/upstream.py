@@ -3,26 +3,28 @@
 import os
 import sys
 
+from mounted import SIZES, described, filler
 from msgspec import json
 
 SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
 TOOLS = [
-    {"name": f"echo{n or ''}", "description": f"Say it back, {n}.", "inputSchema": SCHEMA}
-    for n in range(int(sys.argv[1]))
+    {"name": name, "description": description, "inputSchema": SCHEMA}
+    for name, description in map(described, range(int(sys.argv[1])))
 ]
 FIXED = {
     "ping": {},
     "tools/list": {"tools": TOOLS},
     "prompts/list": {"prompts": [{"name": "echo", "arguments": [{"name": "text"}]}]},
-    "resources/list": {"resources": [{"name": "note", "uri": "bench://note"}]},
+    "resources/list": {"resources": [{"name": f"note{size}", "uri": f"bench://{size}"} for size in SIZES]},
     "resources/templates/list": {"resourceTemplates": []},
-    "resources/read": {"contents": [{"uri": "bench://note", "text": "bench-marker"}]},
 }
 
 
 def result(method, params):
     if method == "tools/call":
         return {"content": [{"type": "text", "text": params["arguments"]["text"]}]}
+    if method == "resources/read":
+        return {"contents": [{"uri": params["uri"], "text": filler(int(params["uri"].removeprefix("bench://")))}]}
     if method == "prompts/get":
         return {"messages": [{"role": "user", "content": {"type": "text", "text": params["arguments"]["text"]}}]}
     if method == "initialize":
@@ -61,9 +63,9 @@ if sys.argv[2:]:
 else:
     pending = []
     while chunk := os.read(0, 2**20):
-        whole, newline, rest = chunk.rpartition(b"\n")
-        if newline:
-            sys.stdout.buffer.write(b"".join(map(answer, b"".join([*pending, whole]).splitlines())))
+        *lines, rest = chunk.split(b"\n") if b"\n" in chunk else [chunk]
+        if lines:
+            sys.stdout.buffer.write(b"".join(map(answer, [b"".join([*pending, lines[0]]), *lines[1:]])))
             sys.stdout.buffer.flush()
             pending = []
         pending.append(rest)

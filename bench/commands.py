@@ -1,0 +1,83 @@
+"""Whole commands with no node running, and a gateway from its launch to its first answer, beside the peers'."""
+
+import itertools
+import statistics
+import subprocess
+import time
+
+import psutil
+import uvloop
+from contenders import BIN, HERE, Setting, configured, free_port, gateways, prepared, started
+from load import MARKER, Http
+
+TEXT = f"text={MARKER.decode()}"
+# Ours, FastMCP's, and what both must print.
+COMMANDS = {
+    "list tools": (["tools"], ["list"], "echo9"),
+    "call a tool": (["call", "up0:echo", TEXT], ["call", "echo", TEXT], MARKER.decode()),
+    "get a prompt": (["prompt", "up0:echo", TEXT], ["call", "echo", TEXT, "--prompt"], MARKER.decode()),
+    "read a resource": (["read", "bench://100"], ["call", "bench://100"], MARKER.decode()),
+    "read 10 MB": (["read", "bench://10000000", "--json"], ["call", "bench://10000000", "--json"], MARKER.decode()),
+}
+
+
+def milliseconds(command, expected):
+    times = []
+    while len(times) < 4 and sum(times) < 10:
+        began = time.perf_counter()
+        printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        times.append(time.perf_counter() - began)
+        assert expected in printed.replace("\n", ""), (command, printed[-500:])
+    return statistics.median(times[1:] or times) * 1000
+
+
+def compared(ours, theirs, expected):
+    own, peer = milliseconds([BIN / "toolbus", *ours], expected), milliseconds([BIN / "fastmcp", *theirs], expected)
+    return f"{own:,.0f} ({peer / own:.1f})"
+
+
+async def commands(setting, labels):
+    async with configured(setting) as (file, entry):
+        target = file
+        if "python" in entry:
+            source = f"import sys\nsys.path.append({str(HERE)!r})\nimport peer\nmcp = peer.in_process({setting.tools})"
+            (target := file.with_name("fast.py")).write_text(source)
+        return [
+            compared([*ours, "-c", file], [verb, target, *rest], expected)
+            for ours, (verb, *rest), expected in map(COMMANDS.get, labels)
+        ]
+
+
+async def first_answer(command, era):
+    began = time.perf_counter()
+    async with started(command, port := free_port()) as process:
+        await (door := Http(port, era)).open()
+        tool = (await door.result("tools/list"))["tools"][0]["name"]
+        assert MARKER in await door.prepared("tools/call", {"name": tool, "arguments": {"text": MARKER.decode()}})()
+        return (time.perf_counter() - began) * 1000, psutil.Process(process.pid).memory_info().rss / 2**20
+
+
+async def main():
+    upstreams = ("stdio", "http", "in-process")
+    print(f"| ms (against FastMCP) | Tools | {' | '.join(f'To {each}' for each in upstreams)} |\n|---|{'--:|' * 4}")
+    for tools, labels in ((10, list(COMMANDS)), (10_000, list(COMMANDS)[:2])):
+        columns = [await commands(Setting(upstream=upstream, tools=tools), labels) for upstream in upstreams]
+        for label, *cells in zip(labels, *columns, strict=True):
+            print(f"| {label} | {tools:,} | {' | '.join(cells)} |", flush=True)
+    print(f"| `--help` | | {compared(['--help'], ['--help'], 'Usage')} | | |")
+
+    print("\n| `serve` | Tools | toolbus | Best peer | | Ratio |\n|---|--:|--:|---|--:|--:|")
+    for tools in (10, 10_000):
+        async with configured(setting := Setting(tools=tools)) as (file, entry):
+            starts, tries = gateways(setting, file, entry), {}
+            for _, (name, (command, eras)) in itertools.product(range(5), starts.items()):
+                tries.setdefault(name, []).append(await first_answer(command, eras[0]))
+        for column, label in enumerate(("To the first answer, ms", "Memory, MB")):
+            figures = {name: statistics.median(each[column] for each in its) for name, its in tries.items()}
+            own, peer = figures.pop("toolbus"), min(figures, key=figures.get)
+            print(f"| {label} | {tools:,} | {own:,.0f} | {peer} | {figures[peer]:,.0f} | {figures[peer] / own:.1f} |")
+
+
+if __name__ == "__main__":
+    with prepared():
+        uvloop.run(main())
