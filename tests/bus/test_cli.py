@@ -134,3 +134,18 @@ def test_a_servers_text_cannot_drive_the_terminal(tmp_path):
     config = written(tmp_path, up=raw(tools))
     assert toolbus("tools", "-c", config).stdout == "up:t\\x1b[2J()\n    \\x1b]52;c;eA==\\x07\\x9b\n"
     assert toolbus("tools", "-c", config, "--json").stdout.strip().isprintable()
+
+
+@pytest.mark.parametrize("words", [["tools"], ["search", "find"]])
+def test_what_a_mounted_server_prints_stays_out_of_the_output(words, tmp_path):
+    source = "import toolbus\nprint('loading')\nserver = toolbus.Server('n')\n@server.tool\ndef find() -> str: ..."
+    (tmp_path / "noisy.py").write_text(source)
+    done = toolbus(*words, "--json", "-c", written(tmp_path, up={"python": "noisy.py:server"}))
+    assert [each["id"] for each in json.loads(done.stdout)] == ["up:find"] and "loading" in done.stderr
+
+
+def test_a_malformed_blob_is_an_error_and_no_crash(tmp_path):
+    hello = json.dumps({"protocolVersion": "2025-11-25", "capabilities": {"resources": {}}})
+    up = raw(initialize=hello, resources_read='{"contents": [{"uri": "a://b", "blob": "a"}]}')
+    done = toolbus("read", "a://b", "-c", written(tmp_path, up=up))
+    assert done.returncode == 1 and done.stderr.startswith("error: The server sent a blob that is not base64")

@@ -2,15 +2,15 @@
 
 import sys
 from base64 import b64decode
-from typing import Annotated, Any
+from contextlib import redirect_stdout
+from typing import Annotated, Any, TextIO
 
 from cyclopts import Parameter
 
-from toolbus.cli.reaching import HERE, JsonFlag, Where, operate, reach
+from toolbus.cli.reaching import HERE, JsonFlag, Where, operate, reach, run_aside
 from toolbus.cli.showing import fail, note, say, show_json, show_output, summary, table
 from toolbus.protocol.results import Result
 from toolbus.protocol.wire import encode
-from toolbus.server.running import run
 
 Server = Annotated[str | None, Parameter(help="Only this server's.")]
 Tag = Annotated[str | None, Parameter(help="Only those with this tag.")]
@@ -23,7 +23,7 @@ def _list(what: str, where: Where, json: bool, **filters: Any) -> None:
         async with reach(where) as operations:
             return await operations(what, **filters), (await operations("status", wait=False))["servers"]
 
-    items, servers = run(listing())
+    items, servers = run_aside(listing())
     if where.url:  # One server needs no prefix.
         items = [item | {"id": item["id"].partition(":")[2]} for item in items]
     if json:
@@ -85,18 +85,23 @@ def search(
     if not query:
         fail("Say what you need, as in: toolbus search 'recent commits'")
 
-    async def searching() -> None:
+    async def searching(out: TextIO) -> None:
         async with reach(where) as operations:
             for line in sys.stdin if query == ("-",) else [" ".join(query)]:
                 found = await operations("search", query=line.strip(), n=n)
-                if json:
-                    show_json([{"id": each["id"], "score": each["score"]} for each in found])
-                elif found:
-                    table([], [(each["id"], summary(each["description"], 80)) for each in found])
-                else:
-                    note("No tool matches.")
+                with redirect_stdout(out):
+                    _show_found(found, json)
 
-    run(searching())
+    run_aside(searching(sys.stdout))
+
+
+def _show_found(found: list[Any], json: bool) -> None:
+    if json:
+        show_json([{"id": each["id"], "score": each["score"]} for each in found])
+    elif found:
+        table([], [(each["id"], summary(each["description"], 80)) for each in found])
+    else:
+        note("No tool matches.")
 
 
 def call(
@@ -117,7 +122,10 @@ def read(
     result = Result(operate(where, "read", uri=uri))
     if json or sys.stdout.isatty() or len(result.content) != 1 or "blob" not in result.content[0]:
         return _show(result, json)
-    sys.stdout.buffer.write(b64decode(result.content[0]["blob"]))
+    try:
+        sys.stdout.buffer.write(b64decode(result.content[0]["blob"]))
+    except (ValueError, TypeError):
+        fail("The server sent a blob that is not base64. See it as it came with --json.")
 
 
 def prompt(
@@ -142,6 +150,6 @@ def _block(block: Any) -> str:
     inner = block.get("resource", block)
     if isinstance(inner.get("text"), str):
         return str(inner["text"])
-    size = len(inner.get("data") or inner.get("blob") or "") * 3 // 4
+    size = len(str(inner.get("data") or inner.get("blob") or "")) * 3 // 4
     about = [block.get("type"), inner.get("uri"), inner.get("mimeType"), size and f"{size} bytes; --json has them"]
     return f"[{', '.join(map(str, filter(None, about)))}]"
