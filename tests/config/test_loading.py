@@ -187,6 +187,12 @@ def test_a_pasted_header_with_an_invisible_character_is_a_problem(here):
     assert "header Authorization" in config.settings.servers["a"].problem
 
 
+@pytest.mark.parametrize("name", ["Authorization:", "API Key", "Authorization: Bearer hunter22"])
+def test_a_header_name_that_cannot_be_sent_is_a_problem(name, here):
+    problem = parse({"servers": {"a": {"url": DOCS, "headers": {name: "k"}}}}, here).settings.servers["a"].problem
+    assert "header's name" in problem and "hunter22" not in problem
+
+
 def test_spaces_that_came_with_pasted_text(here):
     entries = {"a": {"command": "npx\xa0-y\xa0tools"}, "b": {"url": DOCS, "type": " sse "}}
     a, b = parse({"mcpServers": entries}, here).settings.servers.values()

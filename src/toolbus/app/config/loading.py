@@ -100,7 +100,9 @@ def _server(document: Document, written: Written, values: Mapping[str, str], fix
     entry = variables.expand(entry) | pairs | {"args": args}
 
     for name, value in entry["headers"].items():
-        if isinstance(value, str) and not value.isprintable():
+        if re.search("[^!-~]|:", str(name)):
+            variables.problems.append("A header's name has a colon, a space or a letter that is not ASCII. Retype it.")
+        elif isinstance(value, str) and not value.isprintable():
             variables.problems.append(f"The header {name} has a line break or an invisible character. Retype it.")
     problem = " ".join(variables.problems) or None
     try:
