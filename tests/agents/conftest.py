@@ -15,10 +15,12 @@ USAGE = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15, "input
 
 class Model:
     """Each reply in `script` is text, a `(tool, arguments)`, a list of those, an HTTP status, or a function of the
-    request that gives one. A function that comes last answers from then on."""
+    request that gives one. A function that comes last answers from then on. `ending` overrides the stop reason, and
+    `refusal` is the body and the headers that go with a status."""
 
     def __init__(self):
         self.script, self.requests, self.headers = [], [], []
+        self.ending, self.refusal = None, ({"message": "The script says no."}, {})
 
     def says(self, *replies):
         self.script += replies
@@ -35,14 +37,14 @@ class Model:
         if len(self.script) > 1 or not callable(reply):
             del self.script[:1]
         if isinstance(reply := reply(body) if callable(reply) else reply, int):
-            return reply, {"error": {"message": "The script says no."}}
+            return reply, {"error": self.refusal[0]}
         text, calls = (reply, []) if isinstance(reply, str) else (None, reply if isinstance(reply, list) else [reply])
         calls = [(f"call{len(self.requests)}-{n}", *call) for n, call in enumerate(calls)]
         form = _anthropic if "/messages" in path else _responses if "/responses" in path else _openai
-        return 200, {"id": "r", "model": "m", "usage": USAGE} | form(text, calls)
+        return 200, {"id": "r", "model": "m", "usage": USAGE} | form(text, calls, self.ending)
 
 
-def _openai(text, calls):
+def _openai(text, calls, ending):
     made = [
         {
             "id": id,
@@ -52,24 +54,42 @@ def _openai(text, calls):
         for id, name, given in calls
     ]
     message = {"role": "assistant", "content": text} | ({"tool_calls": made} if made else {})
-    choice = {"index": 0, "message": message, "finish_reason": "tool_calls" if made else "stop"}
+    choice = {"index": 0, "message": message, "finish_reason": ending or ("tool_calls" if made else "stop")}
     return {"object": "chat.completion", "created": 1, "choices": [choice]}
 
 
-def _responses(text, calls):
+def _responses(text, calls, ending):
     made = [
         {"type": "function_call", "id": f"fc_{id}", "call_id": id, "name": name, "arguments": json.dumps(given)}
         for id, name, given in calls
     ]
     content = [{"type": "output_text", "text": text, "annotations": []}]
     words = {"type": "message", "id": "msg_1", "role": "assistant", "content": content}
-    return {"object": "response", "created_at": 1, "status": "completed", "output": made or [words]}
+    status = {"status": "incomplete", "incomplete_details": {"reason": ending}} if ending else {"status": "completed"}
+    return {"object": "response", "created_at": 1, "output": made or [words]} | status
 
 
-def _anthropic(text, calls):
+def _anthropic(text, calls, ending):
     blocks = [{"type": "tool_use", "id": id, "name": name, "input": given} for id, name, given in calls]
-    ending = {"stop_reason": "tool_use" if blocks else "end_turn"}
-    return {"type": "message", "role": "assistant", "content": blocks or [{"type": "text", "text": text}]} | ending
+    stop = {"stop_reason": ending or ("tool_use" if blocks else "end_turn")}
+    return {"type": "message", "role": "assistant", "content": blocks or [{"type": "text", "text": text}]} | stop
+
+
+def _streamed(message):
+    """An Anthropic message as its events."""
+    events = [{"type": "message_start", "message": message | {"content": [], "stop_reason": None}}]
+    for index, block in enumerate(message["content"]):
+        if block["type"] == "text":
+            empty, delta = {"text": ""}, {"type": "text_delta", "text": block["text"]}
+        else:
+            empty, delta = {"input": {}}, {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+        events += [
+            {"type": "content_block_start", "index": index, "content_block": block | empty},
+            {"type": "content_block_delta", "index": index, "delta": delta},
+            {"type": "content_block_stop", "index": index},
+        ]
+    events += [{"type": "message_delta", "delta": {"stop_reason": message["stop_reason"]}, "usage": USAGE}]
+    return "".join(f"event: {e['type']}\ndata: {json.dumps(e)}\n\n" for e in [*events, {"type": "message_stop"}])
 
 
 @pytest.fixture(autouse=True)
@@ -88,9 +108,12 @@ def model(monkeypatch, home, no_real_model):
             model.headers.append(self.headers)
             status, reply = model.answer(self.path, json.loads(self.rfile.read(int(self.headers["content-length"]))))
             self.send_response(status)
-            self.send_header("content-type", "application/json")
+            streams = status == 200 and model.requests[-1].get("stream")
+            self.send_header("content-type", "text/event-stream" if streams else "application/json")
+            for header in model.refusal[1].items() if status != 200 else ():
+                self.send_header(*header)
             self.end_headers()
-            self.wfile.write(json.dumps(reply).encode())
+            self.wfile.write((_streamed(reply) if streams else json.dumps(reply)).encode())
 
         def log_message(self, *_):
             pass

@@ -36,6 +36,10 @@ class Choice:
     key: str = field(repr=False)
     settings: ModelSettings
 
+    @property
+    def is_openais(self) -> bool:
+        return self.provider == "openai" and self.url == _PROVIDERS["openai"][2]
+
     def __str__(self) -> str:
         return f"{self.provider}:{self.name} at {urlsplit(self.url).netloc.rpartition('@')[2]}"
 
@@ -65,7 +69,9 @@ def choose(model: str | ModelSettings | None, environ: Mapping[str, str]) -> Cho
     # An address in a file is not sent the provider's key unless the file says so.
     key = settings.api_key or (None if settings.url else environ.get(key_variable))
     if not key and url == usual and provider != "ollama":
-        raise UsageError(f"The model {settings.name!r} needs a key. Set {key_variable}.")
+        raise UsageError(
+            f"The model {settings.name!r} needs a key. Set {'`api_key`' if settings.url else key_variable}."
+        )
     return Choice(provider, name, url, key or "none", settings)
 
 
@@ -106,5 +112,4 @@ def _connect(choice: Choice) -> Any:
 
     provider = (OllamaProvider if choice.provider == "ollama" else OpenAIProvider)(choice.url, choice.key)
     # Compatible servers have Chat Completions; few have OpenAI's newer interface.
-    theirs = choice.provider == "openai" and choice.url == _PROVIDERS["openai"][2]
-    return (OpenAIResponsesModel if theirs else OpenAIChatModel)(choice.name, provider=provider)
+    return (OpenAIResponsesModel if choice.is_openais else OpenAIChatModel)(choice.name, provider=provider)

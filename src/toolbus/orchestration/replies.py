@@ -20,9 +20,12 @@ class Call:
     id: str | None  # None if it was written as text.
     name: str
     raw: Any
+    whole: bool = True  # What is left of a call that was cut short may still be valid JSON.
 
     @property
     def arguments(self) -> Json:
+        if not self.whole:
+            raise Mistake("The call was cut short by `model.max_tokens` or the context size, so it was not made.")
         try:
             arguments = decode(self.raw.encode()) if isinstance(self.raw, str) and self.raw.strip() else self.raw or {}
         except ValueError as error:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from toolbus.catalog.entry import Entry
+from toolbus.orchestration.consulting import also_fitting
 from toolbus.orchestration.learning import Learning
 from toolbus.orchestration.replies import Call, Mistake, arguments_for
 from toolbus.orchestration.run import Run, StepFailed
@@ -11,6 +12,7 @@ from toolbus.orchestration.talk import Mind, Talk, offer
 from toolbus.protocol.wire import Json
 
 MAX_NEEDS = 8
+MAX_SHOWN = 125  # OpenAI takes 128 tools, and up to three are our own.
 FIND = offer(
     "find_tools",
     "Search a large catalog of tools. Give a short description of each tool that the work needs, in order.",
@@ -49,6 +51,9 @@ class Selection:
             run.journal.change(record, state="done", result=await self._choose(key, needs))
         found = [run.tools[id] for id in record.result if id in run.tools]
         self.chosen |= {entry.id: entry for entry in found}
+        surplus = len(self.chosen) - max(MAX_SHOWN, run.how.max_tools)
+        for id in [id for id in self.chosen if id not in record.result][: max(surplus, 0)]:
+            del self.chosen[id]
         return found
 
     async def _choose(self, key: str, needs: Sequence[str]) -> list[str]:
@@ -81,8 +86,11 @@ class Selection:
 
     def offer(self, entry: Entry) -> Json:
         about = str(entry.definition.get("description") or "")[:2000]
-        warning = self._learning.warning(entry.id) if self._run.how.learn else ""
-        return {"name": entry.wire, "description": about + warning, "inputSchema": entry.definition["inputSchema"]}
+        about += self._learning.warning(entry.id) if self._run.how.learn else ""
+        schema = entry.definition["inputSchema"]
+        if entry.schema is None:  # No API takes a schema that is not valid.
+            about, schema = about + also_fitting(schema), {"type": "object", "additionalProperties": True}
+        return {"name": entry.wire, "description": about, "inputSchema": schema}
 
 
 def _healthy(run: Run) -> set[str]:

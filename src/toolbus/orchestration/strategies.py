@@ -170,10 +170,7 @@ class Strategies:
             return arguments
 
         talk = Talk(self._mind, f"{key}/{len(tries)}", f"{self._mind.task(self._run.steps())}\n\n{ask}")
-        try:
-            return await talk.obtain([self._selection.offer(entry)], accept)
-        except StepFailed:
-            return None
+        return await talk.obtain([self._selection.offer(entry)], accept)
 
     async def _answer(self) -> Any:
         answer = Answer(self._mind.output)

@@ -6,10 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pydantic_ai import messages as wire
-from pydantic_ai.direct import model_request
-from pydantic_ai.models import ModelRequestParameters
-from pydantic_ai.tools import ToolDefinition
 
+from toolbus.orchestration.consulting import consult
 from toolbus.orchestration.journal import Record
 from toolbus.orchestration.models import Choice
 from toolbus.orchestration.replies import (
@@ -26,7 +24,6 @@ from toolbus.orchestration.templates import as_text
 from toolbus.protocol.results import Result
 from toolbus.protocol.schema import Schema
 from toolbus.protocol.wire import Json
-from toolbus.telemetry import activity
 
 T = TypeVar("T")
 REPAIRS = 2  # Of malformed replies in a row.
@@ -122,7 +119,8 @@ class Mind:
         else:  # There is no result to keep yet, only progress to show.
             journal.save_soon(0.05)
         try:
-            response = await consult(self, messages, [*offers, READ_ON] if self._long else offers)
+            offers = [*offers, READ_ON] if self._long else offers
+            response = await consult(self.choice, self.model, messages, offers, self.run.ctx.trace)
         except RunFailed as error:
             journal.change(record, state="failed", ended=time.time(), summary=str(error)[:SUMMARY])
             raise
@@ -138,36 +136,6 @@ class Mind:
 
 def _opaque(block: Json) -> bool:
     return "text" not in block.get("resource", block)
-
-
-async def consult(mind: Mind, messages: list[Any], offers: Sequence[Json]) -> Any:
-    """One call to the model."""
-    tools = [
-        ToolDefinition(
-            name=each["name"],
-            description=each.get("description"),
-            parameters_json_schema=each["inputSchema"],
-            strict=False,
-        )
-        for each in offers
-    ]
-    chosen = {key: getattr(mind.choice.settings, key) for key in ("temperature", "max_tokens", "timeout")}
-    settings: Any = {key: value for key, value in chosen.items() if value is not None}
-    if mind.choice.provider != "anthropic":
-        from openai import omit
-
-        settings["extra_body"] = {"tool_choice": omit}  # It would be the default, and some servers refuse the key.
-    parameters = ModelRequestParameters(function_tools=tools)
-    try:
-        with activity.model_call(mind.model.system, mind.model.model_name, mind.run.ctx.trace) as span:
-            said = await model_request(
-                mind.model, messages, model_settings=settings, model_request_parameters=parameters
-            )
-            activity.used(span, said.usage.input_tokens, said.usage.output_tokens)
-            return said
-    except Exception as error:  # Servers that are only nearly compatible break the client in many ways.
-        cause = str(error).replace(mind.choice.key, "***") if len(mind.choice.key) > 8 else str(error)
-        raise RunFailed(f"The model {mind.choice} gave no usable reply: {cause[:500]}") from None
 
 
 class Talk:
@@ -190,16 +158,28 @@ class Talk:
             raise RunFailed(f"The model has taken {self.turn - 1} turns without finishing.")
         self._messages.append(wire.ModelRequest(self._parts))
         response = await self._mind.reply(self.key, self._messages, offers)
-        if response.finish_reason == "length" and not response.tool_calls:
-            raise RunFailed("The model's reply was cut short. Raise `model.max_tokens`, or its context size.", self.key)
+        self._require_an_ending(response)
         self._messages.append(response)
         self._parts = []
         text = without_thoughts(response.text or "")
         self.calls = [Call(each.tool_call_id, each.tool_name, each.args) for each in response.tool_calls]
+        if response.finish_reason == "length":
+            self.calls[-1].whole = False
         if not self.calls and is_only_json(text):  # Amid other words, a call may be no more than a quotation.
             ours = {each["name"] for each in offers}
             self.calls = [call for call in calls_in(text) if call.name in ours or self._mind.run.tool(call.name)]
         return text, self.calls
+
+    def _require_an_ending(self, response: Any) -> None:
+        """A reply that was broken off comes with HTTP 200, and may look like any other."""
+        if response.finish_reason in ("content_filter", "error"):
+            details = response.provider_details or {}
+            why = str(details.get("refusal") or details.get("finish_reason") or response.finish_reason)
+            raise RunFailed(f"The model {self._mind.choice} refused, or broke off its reply: {why[:500]}", self.key)
+        if response.finish_reason == "length" and not response.tool_calls:
+            raise StepFailed(
+                "The model's reply was cut short. Raise `model.max_tokens`, or its context size.", self.key
+            )
 
     def tell(self, call: Call | None, text: str) -> None:
         if call and call.id:
@@ -247,6 +227,8 @@ class Answer:
         self._wrapped = schema is not None and schema.source.get("type") != "object"
         if schema:
             tool = offer(self.NAME, "Give the final answer.", {"answer": schema.source})
+            # References start from the root, which is now the wrapper.
+            tool["inputSchema"] |= {key: schema.source[key] for key in schema.source.keys() & {"$defs", "definitions"}}
             self.offers = [tool if self._wrapped else tool | {"inputSchema": schema.source}]
 
     def accept(self, said: Call | str) -> Any:

@@ -16,7 +16,7 @@ from toolbus.orchestration.templates import TemplateError, render, templates_of
 from toolbus.protocol.results import Result
 from toolbus.protocol.wire import Json, decode
 
-# Given a step's key and its failed tries, if any: arguments to try, or None.
+# Given a step's key and its failed tries, if any: arguments to try, None to give up, or `StepFailed`.
 Advisor = Callable[[str, Entry, list[Record]], Awaitable[Json | None]]
 
 
@@ -148,12 +148,15 @@ class Walk:
             tries.append(await run.call(this, arguments, approve=step.approve or unseen, expendable=self._skips(step)))
 
         if self._fills and self._advisor:
-            if (filled := await self._advisor(record.key, entry, [])) is None:
-                return self._settle(step, [run.fail(record, "invalid", f"The model gave no arguments for {entry.id}.")])
-            arguments = filled | arguments
+            try:
+                arguments = (await self._advisor(record.key, entry, []) or {}) | arguments
+            except StepFailed as failure:
+                return self._settle(step, [run.fail(record, "invalid", f"It got no arguments. {failure}")])
         await attempt(entry.id, arguments)
         while self._advisor and tries[-1].outcome in ("error", "invalid") and len(tries) <= run.how.corrections:
-            better = await self._advisor(record.key, entry, tries)
+            better = None
+            with suppress(StepFailed):
+                better = await self._advisor(record.key, entry, tries)
             if better is None or any(better == each.arguments for each in tries):
                 break
             run.journal.decide(tries[-1].key, "correct", tries[-1].summary)
