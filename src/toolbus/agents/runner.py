@@ -4,8 +4,8 @@ import asyncio
 import os
 import re
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 MAX_RUNS = 256  # At once, in one node.
 MAX_REQUEST = 1_000_000
+STOPPING = 10.0  # Seconds that an attempt has to note that it stopped. It cannot while the store is away.
 PULSE = 1.0  # Seconds between an attempt's signs of life, at which it also hears that it was cancelled.
 
 
@@ -76,7 +77,7 @@ class Runner:
         self._attempts: dict[tuple[str, int], Attempt] = {}
         self._environs: dict[str, Mapping[str, str]] = {}  # Of the latest runs, in case they go on from elsewhere.
         self._host: Host | None = None
-        self._pruned = 0.0
+        self._pruned, self._beginning = 0.0, 0
 
     async def start(
         self,
@@ -93,7 +94,6 @@ class Runner:
             raise UsageError("A run's id must be 1 to 100 letters, digits, dots, _ or -.")
         if len(request) > MAX_REQUEST:
             raise UsageError(f"The request is longer than {MAX_REQUEST:,} characters. Put the bulk in a resource.")
-        self._require_room()
         box = Toolbox(self._road, ctx)
         await box.fill(agent)
         schema = agent_inputs.input_schema(agent, {name: entry for (_, name), entry in box.named.items()})
@@ -106,8 +106,9 @@ class Runner:
         task = {"agent": written, "request": request, "inputs": given, "caller": asdict(ctx.caller)}
         trace = ctx.trace if TRACEPARENT.fullmatch(ctx.trace or "") else new_trace()
         id = id or os.urandom(5).hex()
-        await self.ledger.add(id, task, str(trace))
-        self._begin(id, 1, attempt)
+        with self._room():
+            await self.ledger.add(id, task, str(trace))
+            self._begin(id, 1, attempt)
         return id
 
     async def resume(
@@ -118,7 +119,6 @@ class Runner:
             return
         if state in (*OVER, "running"):
             raise UsageError(f"The run {row.id!r} is {state}. See: toolbus runs {row.id}")
-        self._require_room()
         journal = Journal(self._store, row.id, row.attempt + 1)
         await journal.load()
         outcome = decode(row.outcome or b"{}")
@@ -130,18 +130,25 @@ class Runner:
                 journal.change(record, state="pending", outcome=None, summary="")
         if not decision:
             journal.decide(None, "resume", outcome.get("error") or f"It was {state}.", ctx.caller.name)
-        number = await self.ledger.claim(row)
-        if decided and decided.kind == "plan" and decided.state == "failed":
-            await journal.save(state="cancelled", outcome=encode({"error": decided.summary}))
-        else:
+        needs_model = parse(decode(row.task)["agent"], "").needs_model
+        environ = {**self._environs.get(row.id, {}), **(environ or {})} if needs_model else {}
+        with self._room():
+            number = await self.ledger.claim(row)
+            if decided and decided.kind == "plan" and decided.state == "failed":
+                return await journal.save(state="cancelled", outcome=encode({"error": decided.summary}))
             await journal.save()
-            needs_model = parse(decode(row.task)["agent"], "").needs_model
-            environ = {**self._environs.get(row.id, {}), **(environ or {})} if needs_model else {}
             self._begin(row.id, number, Attempt(ctx, environ))
 
-    def _require_room(self) -> None:
-        if len(self._attempts) >= MAX_RUNS:
+    @contextmanager
+    def _room(self) -> Iterator[None]:
+        """Keep a place for an attempt while the store is told of it."""
+        if len(self._attempts) + self._beginning >= MAX_RUNS:
             raise McpError(LIMITED, f"{MAX_RUNS} runs are going already. Try again when some have ended.")
+        self._beginning += 1
+        try:
+            yield
+        finally:
+            self._beginning -= 1
 
     def _begin(self, id: str, number: int, attempt: Attempt) -> None:
         self._attempts[id, number] = attempt
@@ -154,15 +161,18 @@ class Runner:
         try:
             if self._host is None:
                 durable = await asyncio.to_thread(import_module, "toolbus.orchestration.durable")
-                self._host = self._host or durable.Host(self._store, self.execute, MAX_RUNS)
+                self._host = self._host or durable.Host(self._store, self.execute)
             await self._host.carry(id, number)
-            if time.time() - self._pruned > 3600:
-                self._pruned = time.time()
-                await asyncio.gather(self.ledger.prune(), self._host.prune())
+            await self._prune()
         except Exception as error:
             outcome = encode({"error": reported(error, "The run could not go on").message})
             with suppress(Superseded, StoreError):
                 await Journal(self._store, id, number).save(state="stopped", outcome=outcome)
+
+    async def _prune(self) -> None:
+        if self._host and time.time() - self._pruned > 3600:
+            self._pruned = time.time()
+            await asyncio.gather(self.ledger.prune(), self._host.prune(), return_exceptions=True)
 
     async def execute(self, id: str, number: int) -> None:
         """One attempt at a run, which this process holds."""
@@ -263,7 +273,7 @@ class Runner:
         for attempt in (held := self._held(id)):
             attempt.stop()
         if held:
-            await asyncio.wait([attempt.carrying for attempt in held if attempt.carrying])
+            await asyncio.wait([attempt.carrying for attempt in held if attempt.carrying], timeout=STOPPING)
 
     async def close(self) -> None:
         await self.stop()

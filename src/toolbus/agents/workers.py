@@ -102,14 +102,13 @@ class ClusterRunner(Runner):
         elif claimed := await self._claim(id, number):  # It comes from the queue.
             attempt = Attempt(Context(_RESCUER), carrying=asyncio.current_task())
             await self._as(id, claimed, attempt, super().execute)
-            if self._host and time.time() - self._pruned > 3600 and not self._closing:
-                self._pruned = time.time()
-                await asyncio.gather(self.ledger.prune(), self._host.prune(), return_exceptions=True)
+            if not self._closing:
+                await self._prune()
 
     async def take_work(self, concurrency: int) -> None:
         """From now on, take runs from the queue. An agent that one of them calls runs here too."""
         self._is_worker, queue = True, await self._open_queue()
-        self._host = import_module("toolbus.orchestration.durable").Host(self._store, self.execute, MAX_RUNS)
+        self._host = import_module("toolbus.orchestration.durable").Host(self._store, self.execute)
         await asyncio.to_thread(queue.listen, self._host, concurrency)
 
     async def drain(self, seconds: float) -> None:

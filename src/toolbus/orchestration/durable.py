@@ -13,7 +13,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -88,9 +88,8 @@ def attempt(run: str, number: int, host: int = 0) -> None:
 class Host:
     """One bus's use of DBOS."""
 
-    def __init__(self, store: Store, execute: Callable[[str, int], Coroutine[Any, Any, None]], most: int) -> None:
+    def __init__(self, store: Store, execute: Callable[[str, int], Coroutine[Any, Any, None]]) -> None:
         self._store, self.execute, self.loop = store, execute, asyncio.get_running_loop()
-        self._threads = ThreadPoolExecutor(most, "toolbus-run")
 
     def open(self) -> None:
         with _launching:
@@ -104,7 +103,7 @@ class Host:
             with SetWorkflowID(f"{run}#{number}.{os.urandom(4).hex()}"):
                 attempt(run, number, id(self))
 
-        await self.loop.run_in_executor(self._threads, work)
+        await _aside(work)
 
     async def prune(self) -> None:
         def work() -> None:
@@ -112,8 +111,22 @@ class Host:
             if old := DBOS.list_workflows(end_time=before, limit=10_000, load_input=False, load_output=False):
                 DBOS.delete_workflows([each.workflow_id for each in old])
 
-        await self.loop.run_in_executor(self._threads, work)
+        await _aside(work)
 
     def close(self) -> None:
         _hosts.pop(id(self), None)
-        self._threads.shutdown(wait=False)
+
+
+async def _aside(work: Callable[[], None]) -> None:
+    """DBOS waits without end for a database that is away, and a pool's thread would keep the process from exiting."""
+    (ended := Future[None]()).set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            work()
+            ended.set_result(None)
+        except BaseException as error:
+            ended.set_exception(error)
+
+    threading.Thread(target=run, name="toolbus-run", daemon=True).start()
+    await asyncio.wrap_future(ended)

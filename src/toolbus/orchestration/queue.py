@@ -27,6 +27,7 @@ class RunQueue:
     def listen(self, host: durable.Host, concurrency: int) -> None:
         durable.queues.append(QUEUE)
         host.open()
+        # DBOS keeps these settings with the queue, so they hold for every worker.
         DBOS.register_queue(QUEUE, worker_concurrency=concurrency, polling_interval_sec=_LOOK_EVERY)
 
     def stop_listening(self, drain: float) -> None:
