@@ -1,6 +1,8 @@
 """Fixed workflows, which need no model."""
 
 import asyncio
+import json
+from contextlib import suppress
 
 import pytest
 from hypothesis import given
@@ -8,9 +10,9 @@ from hypothesis import strategies as st
 from services import database, postgres  # noqa: F401
 from support import until
 
-from toolbus import UsageError
+from toolbus import Agent, UsageError
 from toolbus.agents import runner
-from toolbus.orchestration.templates import TemplateError, check, render
+from toolbus.orchestration.templates import TemplateError, check, mentions, render
 
 
 def echo(id, value, **more):
@@ -58,6 +60,25 @@ def test_what_a_template_yields_is_never_evaluated(text, plain):
 def test_a_template_stays_in_its_sandbox(template):
     with pytest.raises(TemplateError):
         render(template, {})
+
+
+MARKS = ["{{", "}}", "{%", "%}", "{#", "#}", "{{ inputs.a", "{{ steps.a.text", *"-[]()'0|*~, "]
+WORDS = ["raw", "endraw", "if", "endif", "steps", "inputs", ".a", ".text", "tojson"]
+
+
+@given(st.lists(st.sampled_from(MARKS + WORDS)).map("".join), st.booleans())
+def test_any_template_gives_a_value_or_a_template_error(text, plain):
+    with suppress(TemplateError):
+        check(text, plain)
+        json.dumps(render(text, {"inputs": {"a": [1]}, "steps": {"a": {"text": "b"}}}, plain))
+
+
+@pytest.mark.parametrize("opening", ["{{", "{%", "{% raw %}"])
+def test_a_megabyte_of_what_is_never_closed_is_refused(opening):
+    text = "{{ inputs.a }}" + f"{opening} inputs.b " * 100_000
+    assert list(mentions(text, "inputs")) == ["a"]
+    with pytest.raises(TemplateError, match="not a valid template"):
+        check(text)
 
 
 def test_a_models_template_can_only_point():
@@ -153,6 +174,7 @@ async def test_budgets(world):
         ({"tools": ["shop:order"]}, "Set TOOLBUS_MODEL"),
         ({"model": "antropic:x"}, "Did you mean 'anthropic'"),
         ({"model": "openai:x"}, "Set OPENAI_API_KEY"),
+        ({"model": {"name": "x", "url": "https://api.openai.com/v1"}}, "Set `api_key`"),
     ],
 )
 async def test_mistakes_are_found_before_anything_runs(world, agent, message):
@@ -170,6 +192,47 @@ async def test_inputs_are_typed_and_have_defaults(world):
             await agent.run(inputs=inputs)
 
 
+async def test_an_agents_tool_publishes_the_inputs_that_are_checked(closed_world):
+    buy = {"tool": "shop:order", "with": {"item": "{{ inputs.item }}", "count": "{{ inputs.n }}"}}
+    world = await closed_world.open(agents=[{"name": "buyer", "steps": [buy]}])
+    assert (await world.bus.operate("call", id="agents:buyer", words=["item=7", "n=2"]))["content"]
+    assert world.orders == [("7", 2)]
+
+    async def published():
+        return (await world.bus.tools(server="agents"))[0]["inputSchema"]
+
+    schema = await published()
+    assert (schema["properties"]["item"], schema["properties"]["n"]) == ({"type": "string"}, {"type": "integer"})
+    assert schema["additionalProperties"] is False
+
+    def order(item: str, count: int | None) -> str:
+        return f"{count} {item}"
+
+    async def follows_the_tool():
+        return (await published())["properties"]["n"] not in ({}, {"type": "integer"})
+
+    world.shop("shop").remove("order")
+    world.shop("shop").tool(order)
+    await until(follows_the_tool)
+    assert (await world.bus.call("agents:buyer", {"item": "tea", "n": None})).text == "None tea"
+
+
+def test_text_that_looks_like_a_number_is_kept_as_written(tmp_path):
+    (file := tmp_path / "a.yaml").write_text(
+        "agent: {name: 007, model: {name: 3.10, api_key: 0123}, prompts: [{id: s:p, arguments: {version: 1.10}}]}"
+    )
+    written = Agent.from_file(file).written
+    assert (written["name"], written["model"]["name"], written["model"]["api_key"]) == ("007", "3.10", "0123")
+    assert written["prompts"][0]["arguments"] == {"version": "1.10"}
+
+
+@pytest.mark.parametrize("number", [".nan", "-.inf", "1e400"])
+def test_a_number_that_json_lacks_is_refused(tmp_path, number):
+    (file := tmp_path / "a.yaml").write_text(f"agent: {{name: a, steps: [{{tool: s:t, with: {{x: {number}}}}}]}}")
+    with pytest.raises(UsageError, match="infinite or NaN"):
+        Agent.from_file(file)
+
+
 async def test_a_result_is_kept_while_another_branch_is_still_at_work(world, monkeypatch):
     monkeypatch.setattr(runner, "PULSE", 3600)
     steps = [{"id": "slow", "tool": "shop:slow"}, order("quick", needs=[])]
@@ -182,6 +245,24 @@ async def test_a_result_is_kept_while_another_branch_is_still_at_work(world, mon
     await until(is_kept)
     world.shop("gate").set()
     assert (await running).state == "done"
+
+
+async def test_a_run_can_be_stopped_while_postgresql_is_away(closed_world, postgres, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(runner, "STOPPING", 0.1)
+    world = await closed_world.open(cluster={"database": postgres.database()})
+    running = asyncio.create_task(world.agent(steps=[{"tool": "shop:slow"}]).run(id="r"))
+    await until(lambda: world.orders)
+    postgres.kill()
+    try:
+        running.cancel()
+        await until(running.done)
+    finally:
+        postgres.start()
+
+    async def is_stopped():
+        return (await world.bus.operate("run", id="r"))["state"] == "stopped"
+
+    await until(is_stopped)
 
 
 async def test_runs_and_learning_on_postgresql(closed_world, database):  # noqa: F811

@@ -1,7 +1,8 @@
 """The agent file."""
 
+import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -114,6 +115,9 @@ def read(path: Path) -> Json:
     document = documents.read(path)
     if not isinstance(document, dict) or "agent" not in document:
         raise UsageError(f"{path} is not an agent file. It starts with `agent:`, with `name` and the rest under that.")
-    definition = _parse(document, str(path))
-    texts = {"name": definition.name, "description": definition.description, "instructions": definition.instructions}
-    return dict(documents.plain(document["agent"])) | texts
+    # From the definition, since only that knows where `1.10` is text.
+    written = {key: value for key, value in asdict(_parse(document, str(path))).items() if key in document["agent"]}
+    try:
+        return dict(json.loads(json.dumps(written, allow_nan=False)))
+    except ValueError:  # On its way to a tool it would turn into null.
+        raise UsageError(f"{path}: a number is infinite or NaN. Write a finite one, or put it in quotes.") from None

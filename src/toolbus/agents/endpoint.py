@@ -1,19 +1,21 @@
 """The configured agents as an MCP server, with a tool for each."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from toolbus.agents.definition import Definition
 from toolbus.agents.inputs import input_schema
+from toolbus.catalog.entry import Entry
 from toolbus.orchestration.templates import as_text
 from toolbus.protocol.endpoint import Context, Request
 from toolbus.protocol.errors import McpError, UsageError, no_such_method, not_found
+from toolbus.protocol.listeners import Listeners, wanted
 from toolbus.protocol.messages import object_param
 from toolbus.protocol.results import OUTCOME, error_result, text_result
-from toolbus.protocol.revisions import CALL, DISCOVER, TOOL
+from toolbus.protocol.revisions import CALL, DISCOVER, LISTEN, TOOL
 from toolbus.protocol.wire import Json, canonical
 
 if TYPE_CHECKING:
@@ -28,12 +30,17 @@ class AgentServer:
     agents: dict[str, Definition]
     written: dict[str, Json]
     runner: Callable[[], "Runner"] = field(compare=False, repr=False)
+    step_tools: Callable[[], Awaitable[Mapping[str, Entry]]] = field(compare=False, repr=False)
+    listeners: Listeners = field(compare=False, repr=False)  # The bus's: when its tools change, so may agents' inputs.
 
     async def handle(self, request: Request, ctx: Context) -> Json:
         if request.method == DISCOVER:
-            return {"capabilities": {"tools": {}}}
+            return {"capabilities": {"tools": {"listChanged": True}}}
+        if request.method == LISTEN:
+            await self.listeners.listen(wanted(request), ctx)
         if request.method == TOOL.method:
-            return {"tools": [as_tool(agent) for agent in self.agents.values()]}
+            tools = await self.step_tools()
+            return {"tools": [_as_tool(agent, tools) for agent in self.agents.values()]}
         if request.method != CALL:
             raise no_such_method(request.method)
         if (name := str(request.params.get("name"))) not in self.agents:
@@ -72,8 +79,8 @@ class AgentServer:
         return result | {"_meta": result.get("_meta", {}) | {RUN: id, SKIPPED: run["skipped"]}}
 
 
-def as_tool(agent: Definition) -> Json:
-    schema = input_schema(agent)
+def _as_tool(agent: Definition, tools: Mapping[str, Entry]) -> Json:
+    schema = input_schema(agent, tools)
     request = {"request": {"type": "string", "description": "What you want done."}}
     tool: Json = {
         "name": agent.name,

@@ -11,14 +11,16 @@ from toolbus.protocol.schema import Schema
 from toolbus.protocol.wire import Json
 
 
-def input_schema(agent: Definition, tools: Mapping[str, Entry] = {}) -> Json:
+def input_schema(agent: Definition, tools: Mapping[str, Entry]) -> Json:
     """`tools`, by the names that steps use, lend their arguments' types to inputs that are not declared."""
-    texts = [*map(templates_of, agent.workflow), agent.output, agent.instructions]
-    used = mentions([texts, [prompt.arguments for prompt in agent.prompt_uses]], "inputs")
+    texts = [*map(templates_of, agent.workflow), agent.output, *(prompt.arguments for prompt in agent.prompt_uses)]
+    used = mentions(agent.instructions, "inputs", plain=True) | mentions(texts, "inputs")
     inferred = {name: _inferred(name, code, agent, tools) for name, code in used.items() if name not in agent.declared}
     required = [name for name, schema in agent.declared.items() if "default" not in schema]
     required += [name for name in inferred if "default" not in used[name] and "defined" not in used[name]]
-    return {"type": "object", "properties": agent.declared | inferred, "required": required}
+    schema = {"type": "object", "properties": agent.declared | inferred, "required": required}
+    # Where a model reads the inputs and none is declared, any will do.
+    return schema | ({"additionalProperties": False} if agent.steps is not None or agent.inputs else {})
 
 
 def _inferred(name: str, code: str, agent: Definition, tools: Mapping[str, Entry]) -> Json:
@@ -30,20 +32,28 @@ def _inferred(name: str, code: str, agent: Definition, tools: Mapping[str, Entry
         if is_it(when) or is_it(items):
             return {"type": "boolean" if is_it(when) else "array"}
         for key in (key for key in arguments if is_it(arguments[key])):
-            known = tools[step.tool].definition["inputSchema"].get("properties") if step.tool in tools else None
-            wanted = (known or {}).get(key)
-            options = [wanted, *wanted.get("anyOf", ())] if isinstance(wanted, dict) else []
-            return next(({"type": each["type"]} for each in options if isinstance(each, dict) and "type" in each), {})
+            schema = tools[step.tool].schema if step.tool in tools else None
+            return _type_of(schema.source.get("properties", {}).get(key)) if schema else {}
     tested = re.compile(rf"(\{{\{{|\b(not|and|or))\s*inputs\.{re.escape(name)}\s*(\}}\}}|\b(and|or)\b)")
     if tested.search(code) and any(code == templates_of(step)[0] for step in agent.workflow):
         return {"type": "boolean"}  # As text, `False` and `no` would be true.
     return {"type": ["string", "number", "boolean"]} if is_it(code) else {}
 
 
+def _type_of(argument: object) -> Json:
+    """A schema of all the types that an argument may have, or an empty one if it does not name them all."""
+    if not isinstance(argument, dict):
+        return {}
+    if "type" in argument:
+        return {"type": argument["type"]}
+    options = [_type_of(each) for each in argument.get("anyOf", ())]
+    return {"anyOf": options} if options and all(options) else {}
+
+
 def filled(agent: Definition, schema: Json, given: Json) -> Json:
-    """The inputs with their defaults, or a `UsageError`. Where a model reads them and none is declared, any will do."""
+    """The inputs with their defaults, or a `UsageError`."""
     known = schema["properties"]
-    if agent.steps is not None or agent.inputs:
+    if "additionalProperties" in schema:
         for name in given.keys() - known.keys():
             hint = did_you_mean(name, known) or f" It takes: {', '.join(known) or 'none'}."
             raise UsageError(f"{agent.name} has no input {name[:100]!r}.{hint}")

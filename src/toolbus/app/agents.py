@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 SERVER = "agents"
 LONGEST_CALL = 86400
+_PATIENCE = 2.0  # Less than the pool's, or a list would go out without the agents.
 
 
 class Agents(Runs):
@@ -53,9 +54,19 @@ class Agents(Runs):
             agent = read(file)
             if written.setdefault(agent["name"], agent) is not agent:
                 raise UsageError(f"{file}: another agent has the name {agent['name']!r}. Rename one.")
-        endpoint = AgentServer({name: parse(each, "") for name, each in written.items()}, written, lambda: self.runner)
+        agents = {name: parse(each, "") for name, each in written.items()}
+        endpoint = AgentServer(agents, written, lambda: self.runner, self._step_tools, self.node.listeners)
         patient: Json = {"call_timeout": LONGEST_CALL, "max_call_time": LONGEST_CALL}  # Each has its own budget.
         return {SERVER: ServerSettings(builtin="agents", options=endpoint, **patient)}
+
+    async def _step_tools(self) -> dict[str, Entry]:
+        """The tools of the agents' steps, by the names that those use. They lend their types to inputs."""
+        node, names = self.node, {step.tool for agent in self.configured.values() for step in agent.workflow}
+        servers = {node.catalog.aliases.get(name, name).partition(":")[0] for name in names} - {SERVER}
+        if servers := servers & node.pool.servers.keys():
+            with suppress(TimeoutError):  # The agents are listed again when a slower one comes up.
+                await asyncio.wait_for(node.pool.settled(servers), _PATIENCE)
+        return {name: entry for name in names if (entry := node.catalog.find(TOOL, name))}
 
     @property
     def model(self) -> Any:

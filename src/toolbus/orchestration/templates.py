@@ -15,7 +15,8 @@ from toolbus.protocol.wire import MAX_MESSAGE, Json, decode, encode
 
 _POINTER = re.compile(r"\{\{\s*((?:steps\.[\w-]+|inputs|item|request)(?:\.\w+|\[-?\d{1,9}\])*)\s*\}\}")
 _ATTEMPT = re.compile(r"(?<!\$)\{\{\s*(?:steps|inputs)\b[^{}]*\}\}")
-_CODE = re.compile(r"\{%-?\s*raw\s*-?%\}.*?endraw\s*-?%\}|(\{\{.*?\}\}|\{%.*?%\})", re.DOTALL)
+# What is never closed takes the rest of the text, which would otherwise be scanned again from each later opening.
+_CODE = re.compile(r"\{%-?\s*raw\s*-?%\}.*?(?:endraw\s*-?%\}|\Z)|(\{\{.*?\}\}|\{%.*?%\})|\{[{%].*", re.DOTALL)
 _WHOLE = re.compile(r"\s*\{\{((?:(?!\{\{|\}\}).)*)\}\}\s*", re.DOTALL)
 _NAMES = {"steps", "inputs", "item", "index", "request"}
 _PARTS = ("text", "data", "content", "ok", "skipped", "error", "items")
@@ -91,7 +92,7 @@ def _spans(value: Any, plain: bool) -> Iterator[str]:
 def mentions(value: Any, root: str, plain: bool = False) -> dict[str, str]:
     """Each name under `steps` or `inputs` that templates use, with an expression that uses it."""
     word = r"[\w-]+" if root == "steps" else r"\w+"
-    name = re.compile(rf"""(?<![\w.'"]){root}(?:\.({word})|\[['"](.+?)['"]\])""")
+    name = re.compile(rf"""(?<![\w.'"]){root}(?:\.({word})|\[['"]([^'"]+)['"]\])""")
     return {dotted or quoted: span for span in _spans(value, plain) for dotted, quoted in name.findall(span)}
 
 
