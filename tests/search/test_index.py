@@ -195,3 +195,8 @@ def test_recall_at_5(data, name, semantic, least):
     index = ToolIndex({f"{tool['server']}:{tool['name']}": tool for tool in tools}, semantic)
     found = [(dict(index.search(each["query"], 5)), each["relevant"]) for each in queries]
     assert 100 * statistics.mean(len(got.keys() & wanted) / len(set(wanted)) for got, wanted in found) >= least
+
+
+def test_only_a_short_search_by_words_is_quick():
+    words, embeddings = ToolIndex(TOOLS, False), ToolIndex(TOOLS, True)
+    assert words.is_quick("weather") and not words.is_quick("weather " * 100) and not embeddings.is_quick("weather")

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -140,5 +141,6 @@ class Catalog:
             self._search = shelf, asyncio.ensure_future(asyncio.to_thread(ToolIndex, tools, cache=self._cache))
         index = await asyncio.shield(self._search[1])
         allowed = (lambda id: sees(shelf.by_name[id])) if sees else None
-        found = await asyncio.to_thread(index.search, query, n, allowed=allowed, boost=boost)
+        search = partial(index.search, query, n, allowed=allowed, boost=boost)
+        found = search() if index.is_quick(query) else await asyncio.to_thread(search)
         return [(shelf.by_name[id], score) for id, score in found]

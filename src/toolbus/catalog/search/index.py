@@ -44,10 +44,15 @@ class ToolIndex:
         self._lexicon = Lexicon(self._tools)
         model = chosen_model(semantic)
         self._embeddings = Embeddings(self._tools, model, cache) if model else None
+        self._companions: dict[int, set[int]] = {}
         self._named: defaultdict[str, list[int]] = defaultdict(list)
         for place, id in enumerate(self._ids):
             for name in {id, id.partition(":")[2]}:
                 self._named[name].append(place)
+
+    def is_quick(self, query: str) -> bool:
+        """Whether its search takes so few milliseconds that a thread would only add to them."""
+        return not self._embeddings and len(query) * (len(self._ids) + 1000) <= 500_000
 
     def search(
         self,
@@ -75,7 +80,7 @@ class ToolIndex:
             shortlist.update(islice(filter(visible, _ranked(row)), n + SHORTLIST))
         if not (places := sorted(shortlist)):
             return []
-        extra = np.array([boosts.get(place, 0) for place in places], np.float32)
+        extra = np.array([boosts.get(place, 0) for place in places], float)
         return list(islice(self._pick(places, evidence[:, places], extra), n))
 
     def _evidence(self, parts: list[Part]) -> Scores:
@@ -93,29 +98,32 @@ class ToolIndex:
         if len(evidence) > 1:
             claims[0] = 0
         scale = (fit[0] + claims.max(0)).max() or 1
+        claims, whole, spent = claims / scale, fit[0] / scale, 1 - SERVED * fit.T[:, :, None] ** 2
         columns = {place: column for column, place in enumerate(places)}
         lent, score = np.zeros_like(boosts), math.inf
         for pick in range(MAX_PICKS):
             sure = boosts if pick or not fit.any() else boosts * ((boosts < 0) | (boosts >= SURE))
-            scores = (fit[0] + claims.max(0)) / scale + lent + sure
+            scores = whole + np.maximum.reduce(claims) + lent + sure
             column = int(scores.argmax())
-            if (score := min(score, float(scores[column]))) <= 0:
+            if (score := min(score, scores.item(column))) <= 0:
                 return
             yield self._ids[places[column]], round(score, 4)
             boosts[column] = -math.inf
-            claims *= 1 - SERVED * fit[:, [column]] ** 2
-            companions = self._companions(places[column])
-            for other in (columns[place] for place in companions if place in columns):
+            claims *= spent[column]
+            companions = self._companions_of(places[column])
+            for other in map(columns.__getitem__, companions & columns.keys()):
                 lent[other] = max(lent[other], MENTION * score / math.sqrt(len(companions)))
         scores[column] = 0
         for column in np.argsort(-scores, kind="stable")[: np.count_nonzero(scores > 0)].tolist():
             yield self._ids[places[column]], round(min(score, float(scores[column])), 4)
 
-    def _companions(self, place: int) -> set[int]:
+    def _companions_of(self, place: int) -> set[int]:
         """The tools of its own server that a tool names, as in "call resolve_id first"."""
-        tool = self._tools[place]
-        named = self._mentioned(f"{tool.description} {tool.details}")
-        return {other for other in named if other != place and self._tools[other].server == tool.server}
+        if place not in self._companions:
+            tool = self._tools[place]
+            named = set(self._mentioned(f"{tool.description} {tool.details}")) - {place}
+            self._companions[place] = {other for other in named if self._tools[other].server == tool.server}
+        return self._companions[place]
 
     def _mentioned(self, text: str) -> list[int]:
         """The tools that a text names. A name that is a plain word, such as `search`, proves nothing."""
@@ -127,5 +135,5 @@ def _ranked(scores: Scores) -> Iterator[int]:
     """The places with a score, best first. Those far below the best are sorted only if someone reads that far."""
     high = scores > scores.max() / 3
     for band in (high, ~high & (scores > 0)):
-        places = np.flatnonzero(band)
-        yield from places[np.argsort(-scores[places])].tolist()
+        (places,) = band.nonzero()
+        yield from places[(-scores[places]).argsort()].tolist()

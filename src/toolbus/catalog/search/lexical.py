@@ -78,9 +78,10 @@ class _Postings:
         """For each holder, the sum of its values for these terms. Given `weights`, each counts by weight and rarity."""
         starts, ends = self.terms.searchsorted(terms), self.terms.searchsorted(terms, "right")
         counts = ends - starts
-        rows = np.arange(counts.sum()) + np.repeat(ends - counts.cumsum(), counts)
-        factors = 1 if weights is None else np.repeat(weights * np.log((self._size + 1) / (counts + 0.5)), counts)
-        return np.bincount(self.holders[rows], self.values[rows] * factors, self._size).astype(float, copy=False)
+        rows = (ends - counts.cumsum()).repeat(counts)
+        rows += np.arange(len(rows))
+        factors = 1 if weights is None else (weights * np.log((self._size + 1) / (counts + 0.5))).repeat(counts)
+        return np.bincount(self.holders.take(rows), self.values.take(rows) * factors, self._size).astype(float)
 
 
 class _Encoded(NamedTuple):
