@@ -9,7 +9,7 @@ from support import PATIENCE, until
 
 from toolbus import Context, McpError, Server, ToolError
 from toolbus.protocol.errors import INTERNAL, LIMITED, REFUSAL
-from toolbus.server.kit import Refusal
+from toolbus.server.kit import Embedded, Image, Refusal
 from toolbus.server.kit.function import MAX_WAITING
 
 
@@ -180,3 +180,11 @@ async def test_progress_and_logs_from_a_thread_arrive_before_the_result(server):
         await client.call("work")
     assert client.progress == [{"progress": 1, "total": 2, "message": "half", "progressToken": 1}]
     assert client.logs == [{"level": "warning", "data": {"disk": "low"}}]
+
+
+async def test_the_log_has_the_size_of_a_results_content(server, caplog):
+    caplog.set_level("INFO", "toolbus")
+    server.add_tool(lambda: ["four", Image(b"abc"), Embedded("a://b", "xy")], name="mixed")
+    async with server.client() as client:
+        await client.call("mixed")
+    assert [record.fields["size"] for record in caplog.records if record.name == "toolbus.protocol"] == [10]

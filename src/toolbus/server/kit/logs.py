@@ -5,6 +5,7 @@ from time import perf_counter
 from typing import Any
 
 from toolbus.protocol.endpoint import Context, Handler, Request
+from toolbus.protocol.results import Result
 from toolbus.protocol.wire import Json, encode
 from toolbus.server.asgi import App, Receive, Scope, Transmit
 from toolbus.telemetry import spans
@@ -32,8 +33,7 @@ def log_requests(handle: Handler) -> Handler:
             outcome = spans.outcome_of(error)
             raise
         finally:
-            # A tool's structured content mostly repeats its text, and writing it again would be a quarter of the call.
-            took, size = _since(start), result and len(encode(result.get("content", result)))
+            took, size = _since(start), result and _size(result)
             payloads = {"params": request.params, "result": result} if log.verbose else {}
             log.write(request.method[:LONGEST_NAME], **about, outcome=outcome, ms=took, size=size, **payloads)
 
@@ -46,6 +46,13 @@ def log_requests(handle: Handler) -> Handler:
         return logged(request, ctx) if request.id is not None and log.wanted() else handle(request, ctx)
 
     return start
+
+
+def _size(result: Json) -> int:
+    """The characters of its content, which need not be written again to be counted. With none, its bytes."""
+    blocks = (block.get("resource", block) for block in Result(result).content)
+    parts = (block.get(name) for block in blocks for name in ("text", "data", "blob"))
+    return sum(len(part) for part in parts if isinstance(part, str)) or len(encode(result))
 
 
 def _about(request: Request, ctx: Context) -> Json:
