@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from math import inf
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, Protocol
 
 from toolbus.protocol.errors import METHOD_NOT_FOUND, MISSING_CAPABILITY, McpError
@@ -131,7 +131,13 @@ def chain(stages: Iterable[Middleware | None], last: Handler) -> Handler:
 
 def _bind(stage: Middleware, onward: Handler) -> Handler:
     call = _direct(stage)
-    return lambda request, ctx: call(request, ctx, onward)
+    is_method = isinstance(call, MethodType)
+    plain = call.__func__ if is_method else call
+    if not isinstance(plain, FunctionType) or plain.__code__.co_argcount != 3 + is_method or plain.__kwdefaults__:
+        return lambda request, ctx: call(request, ctx, onward)
+    # A copy of the function with `onward` as its default needs no frame in between.
+    bound = FunctionType(plain.__code__, plain.__globals__, None, (onward,), plain.__closure__)
+    return MethodType(bound, call.__self__) if is_method else bound
 
 
 def _direct(function: Any) -> Any:
