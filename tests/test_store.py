@@ -3,10 +3,12 @@ import pkgutil
 import sqlite3
 from contextlib import closing
 
+import psycopg
 import pytest
 import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from services import postgres  # noqa: F401
 
 import toolbus.store
 from toolbus import UsageError
@@ -46,3 +48,23 @@ async def test_a_write_that_is_not_answered_in_time_fails_and_never_lands(tmp_pa
         other.rollback()
         store.close()  # It waits for the write, which now has its lock.
         assert other.execute("SELECT key FROM replies").fetchall() == []
+
+
+@pytest.mark.parametrize("encoding", ["SQL_ASCII", "LATIN1"])
+def test_a_database_that_cannot_hold_every_name_is_refused(postgres, encoding):  # noqa: F811
+    with psycopg.connect(postgres.url(), autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {encoding} ENCODING '{encoding}' TEMPLATE template0")
+    with pytest.raises(UsageError, match="is not UTF8"):
+        Store(postgres.url(encoding.lower()))
+
+
+def test_a_password_is_in_no_message(postgres):  # noqa: F811
+    with pytest.raises(UsageError, match="does not exist") as raised:
+        Store(postgres.url("missing").replace("@", ":secret@") + "?password=secret")
+    assert "secret" not in str(raised.value)
+
+
+async def test_a_value_that_postgresql_refuses_is_no_outage(postgres):  # noqa: F811
+    with closing(Store(postgres.database())) as store, pytest.raises(StoreError, match="NUL") as raised:
+        await store.rows(sa.select(replies).where(replies.c.key == "\0"))
+    assert raised.value.outcome == "invalid"

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from toolbus.protocol.errors import UNAVAILABLE, McpError, UsageError
+from toolbus.protocol.errors import INVALID_PARAMS, UNAVAILABLE, McpError, UsageError
 
 T = TypeVar("T")
 _MIGRATIONS = Path(__file__).with_name("migrations")
@@ -32,7 +32,10 @@ _PATIENCE = {
 class StoreError(McpError):
     def __init__(self, error: sa.exc.SQLAlchemyError | str) -> None:
         reason = str(getattr(error, "orig", None) or error).partition("\n")[0]
-        super().__init__(UNAVAILABLE, f"The store cannot be used: {reason}.")
+        if isinstance(error, sa.exc.DataError):  # Such as a NUL in PostgreSQL's text.
+            super().__init__(INVALID_PARAMS, f"The store cannot hold that value: {reason}.")
+        else:
+            super().__init__(UNAVAILABLE, f"The store cannot be used: {reason}.")
 
 
 class Store:
@@ -40,7 +43,7 @@ class Store:
 
     def __init__(self, where: Path | str) -> None:
         self.engine = _sqlite(where) if isinstance(where, Path) else _postgresql(where)
-        self._writer = self.engine.execution_options(writes=True)
+        self._place = self.engine.url.set(query={})  # For messages. A password may be among the options.
         self._threads = ThreadPoolExecutor(4, "toolbus-store")
         try:
             self._migrate()
@@ -51,12 +54,18 @@ class Store:
                 if isinstance(where, Path)
                 else "Check that it is up"
             )
-            raise UsageError(f"{error.message} It is at {self.engine.url}. {fix}.") from None
+            raise UsageError(f"{error.message} It is at {self._place}. {fix}.") from None
+        except UsageError:
+            self.close()
+            raise
 
     def transact(self, work: Callable[[sa.Connection], T], *, writes: bool = True) -> T:
         """Run work on this thread."""
         try:
-            with (self._writer if writes else self.engine).begin() as connection:
+            with self.engine.begin() as connection:
+                # In SQLite, one that reads and then writes would fail, not wait, if another process wrote in between.
+                if self.engine.name == "sqlite":
+                    connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
                 return work(connection)
         except sa.exc.IntegrityError:
             raise
@@ -113,12 +122,14 @@ class Store:
         known = [file.name.partition("_")[0] for file in (_MIGRATIONS / "versions").glob("v*.py")]
         current = self.transact(_revision, writes=False)
         if current and current not in known:
-            raise UsageError(f"The store at {self.engine.url} was written by a newer toolbus. Upgrade toolbus.")
+            raise UsageError(f"The store at {self._place} was written by a newer toolbus. Upgrade toolbus.")
         if current != max(known, key=lambda revision: int(revision[1:])):
             self.transact(_upgrade)
 
 
 def _revision(connection: sa.Connection) -> str | None:
+    if connection.dialect.name == "postgresql" and connection.scalar(sa.text("SHOW server_encoding")) != "UTF8":
+        raise UsageError("cluster.database is not UTF8. Make it with `createdb --encoding UTF8 --template template0`.")
     exists = sa.inspect(connection).has_table("alembic_version")
     return connection.scalar(sa.text("SELECT version_num FROM alembic_version")) if exists else None
 
@@ -148,11 +159,6 @@ def _sqlite(path: Path) -> sa.Engine:
                     raise
                 time.sleep(0.01)
 
-    @sa.event.listens_for(engine, "begin")
-    def begin(connection: sa.Connection) -> None:
-        # A transaction that reads and then writes would fail, not wait, if another process wrote in between.
-        connection.exec_driver_sql("BEGIN IMMEDIATE" if connection.get_execution_options().get("writes") else "BEGIN")
-
     return engine
 
 
@@ -160,7 +166,9 @@ def _postgresql(address: str) -> sa.Engine:
     try:
         url = sa.make_url(address).set(drivername="postgresql+psycopg")
         patience = {name: value for name, value in _PATIENCE.items() if name not in url.query}
-        return sa.create_engine(url, pool_pre_ping=True, pool_timeout=5, connect_args=patience)
+        return sa.create_engine(
+            url, pool_pre_ping=True, pool_timeout=5, connect_args=patience | {"client_encoding": "utf8"}
+        )
     except ImportError:
         raise UsageError("PostgreSQL needs the cluster extra: install toolbus[cluster].") from None
     except (sa.exc.ArgumentError, ValueError):
