@@ -150,6 +150,21 @@ def test_a_run_from_the_command_line_is_the_root_of_its_trace(collector, tmp_pat
     assert row["trace"] == next(span["trace"] for span in collector.spans if span["name"] == chain[0])
 
 
+@pytest.mark.parametrize(
+    ("variable", "value", "services"),
+    [
+        ("RESOURCE_ATTRIBUTES", "service.name=a", {"a"}),
+        ("SERVICE_NAME", "b", {"b"}),
+        ("TRACES_EXPORTER", "none", set()),
+    ],
+)
+def test_the_standard_variables_are_heeded(collector, tmp_path, variable, value, services):
+    config = configured(tmp_path, servers={"shop": IN_PROCESS})
+    env = os.environ | {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url, f"OTEL_{variable}": value}
+    assert toolbus("call", "shop:price", "item=tea", "-c", config, env=env).returncode == 0
+    assert {span["name"].partition(":")[0] for span in collector.spans} == services
+
+
 def test_a_collector_that_is_away_costs_no_call(tmp_path, nowhere):  # noqa: F811
     config = configured(tmp_path, servers={"shop": IN_PROCESS}, otel={"endpoint": nowhere})
     called = toolbus("call", "shop:price", "item=tea", "-c", config)

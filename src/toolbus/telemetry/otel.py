@@ -1,6 +1,5 @@
 """Exporting spans over OTLP/HTTP. This is the only module that imports OpenTelemetry."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -35,8 +34,10 @@ class Exporter:
     """The provider is ours alone, so a program's own use of OpenTelemetry is left as it is."""
 
     def __init__(self, service: str, settings: OtelSettings | None) -> None:
-        about = {"service.name": os.environ.get("OTEL_SERVICE_NAME") or service}
-        self._provider = TracerProvider(resource=Resource.create(about), id_generator=_Ids())
+        about = Resource.create()
+        if str(about.attributes.get("service.name")).startswith("unknown_service"):  # No variable names it.
+            about = about.merge(Resource({"service.name": service}))
+        self._provider = TracerProvider(resource=about, id_generator=_Ids())
         address = settings.endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces" if settings else None
         sender = OTLPSpanExporter(address, headers=settings.headers if settings else None, timeout=PATIENCE)
         self._provider.add_span_processor(BatchSpanProcessor(sender))

@@ -28,6 +28,7 @@ def configure(service: str, settings: OtelSettings | None = None) -> bool:
     """Export this process's spans if the settings or the environment ask for it. True if this call began that."""
     global exporter
     in_environment = any(os.environ.get(f"OTEL_EXPORTER_OTLP_{name}") for name in ("ENDPOINT", "TRACES_ENDPOINT"))
+    in_environment &= os.environ.get("OTEL_TRACES_EXPORTER", "").lower() != "none"
     if exporter or not (settings or in_environment):
         return False
     try:
