@@ -6,6 +6,7 @@ import re
 
 import httpx2
 import pytest
+from bus.test_questions_at_a_terminal import terminal
 from console.shop import MARKUP
 from playwright.async_api import expect
 from support import TOKEN, toolbus, until
@@ -126,8 +127,8 @@ async def test_a_tools_questions_are_put_to_the_person_within_one_call(node, vis
     await press(page, "Decline")
     await expect(page.locator(".result")).to_contain_text("Oslo/3, then decline")
     assert [row["outcome"] for row in await node.operate("audit", tool="shop:deliver")] == ["ok"]
-    malformed = {"name": "shop:deliver", "_meta": 3}
-    assert (await node.post("api/request", method="tools/call", params=malformed)).status_code == 400
+    for wrong in ({"name": "tokens"}, {"name": []}, {"name": "call", "arguments": 3}):
+        assert (await node.post("api/asking", params=wrong)).status_code == 400
 
 
 async def test_markup_from_a_server_is_text(visit):
@@ -240,7 +241,7 @@ async def test_a_restricted_token_sees_and_does_only_what_its_role_allows(node, 
         await page.goto(f"{node.url}/#/{where}")
         await expect(page.locator("main")).to_contain_text(shown)
     [session] = await page.evaluate("Object.values(sessionStorage)")
-    hidden = await node.post("api/request", session, method="tools/call", params={"name": "shop:order"})
+    hidden = await node.post("api/asking", session, params={"name": "call", "arguments": {"id": "shop:order"}})
     assert "Unknown tool" in hidden.text
     for name, given in {"tokens": {}, "traffic": {}, "console_link": {}, "browse": {"roles": ["lead"]}}.items():
         assert (await node.post(f"api/{name}", session, **given)).status_code == 403
@@ -304,3 +305,10 @@ async def test_every_page_fits_a_phone_in_the_dark(visit):
     await expect(page.locator("body")).to_have_css("background-color", "rgb(15, 17, 21)")
     await press(page, "Theme")
     await expect(page.locator("body")).to_have_css("background-color", "rgb(246, 247, 249)")
+
+
+def test_the_command_line_is_asked_through_a_running_node(node):
+    env = os.environ | {"TOOLBUS_HOME": node.home}
+    with terminal("y|Oslo|3|y|n|") as stdin:
+        done = toolbus("call", "-c", node.config, "shop:deliver", input=None, stdin=stdin, env=env)
+    assert done.stdout == "Oslo/3, then decline\n"

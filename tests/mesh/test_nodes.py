@@ -74,10 +74,11 @@ async def test_the_consoles_links_questions_and_sign_outs_hold_on_every_node(clu
             assert (await post(one, session, "api/whoami")).status_code == 401
         assert (await post(one, "-", "console/session", code=session)).status_code == 401
 
-        asked = (await post(one, session, "api/request", method="tools/call", params={"name": "shop:ask"})).json()
+        params = {"name": "call", "arguments": {"id": "shop:ask"}}
+        asked = (await post(one, session, "api/asking", params=params)).json()
         responses = {key: {"action": "accept", "content": {"colour": "red"}} for key in asked["inputRequests"]}
-        params = {"name": "shop:ask", "requestState": asked["requestState"], "inputResponses": responses}
-        reply = await post(other, session, "api/request", method="tools/call", params=params)
+        params |= {"requestState": asked["requestState"], "inputResponses": responses}
+        reply = await post(other, session, "api/asking", params=params)
         assert (reply.json()["content"][0]["text"], nodes.server.ran) == ("red", ["ask"])
 
         await post(one, "-", "console/session", end=session)

@@ -21,6 +21,14 @@ class Remote:
         self._headers = {"Authorization": f"Bearer {token}", "Accept": "text/event-stream"}
 
     async def __call__(self, name: str, ctx: Context, arguments: Json) -> Any:
+        if not (ctx.capabilities and name in ("call", "prompt", "read")):
+            return await self._post(name, ctx, arguments)
+        params: Json = {"name": name, "arguments": arguments}
+        while (result := await self._post("asking", ctx, {"params": params})).get("resultType") == "input_required":
+            params |= {"requestState": result["requestState"], "inputResponses": await ctx.ask(result["inputRequests"])}
+        return result
+
+    async def _post(self, name: str, ctx: Context, arguments: Json) -> Any:
         kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
         with closing(kind(self._url.netloc)) as connection:
             try:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from cyclopts import App, Parameter
 
 from toolbus.cli.reaching import HERE, JsonFlag, Where, operate
-from toolbus.cli.showing import confirm, inert, note, say, show_json, summary, table
+from toolbus.cli.showing import confirm, note, say, show_json, summary, table, typed
 from toolbus.protocol.errors import UsageError
 from toolbus.server.running import run
 from toolbus.telemetry import logs
@@ -197,10 +197,7 @@ def _run(work: Coroutine[Any, Any, T]) -> T:
 
 
 def _ask(question: str) -> str | None:
-    if not (sys.stdin and sys.stdin.isatty()):
-        return None
-    print(f"{inert(question)}: ", end="", file=sys.stderr, flush=True)
-    return sys.stdin.readline().strip()
+    return typed(f"{question}:") if sys.stdin and sys.stdin.isatty() else None
 
 
 def _install(file: Path, name: str, entry: dict[str, Any], terms: dict[str, Any] | None, later: bool) -> Any:

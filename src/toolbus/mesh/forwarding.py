@@ -24,7 +24,7 @@ from toolbus.server.http import HttpApp
 _FORWARDED = b"toolbus-forwarded"
 _OF_ONE_HOP = {b"connection", b"keep-alive", b"transfer-encoding", b"content-length", b"expect", b"upgrade", b"te"}
 _OWNER = re.compile(rb"([0-9a-f]{12})\.")
-_ROUTES = ("mcp", "messages", "api/request")
+_ROUTES = ("mcp", "messages", "api/asking")
 _CONNECT_TIMEOUT = 3
 
 

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
@@ -16,6 +16,7 @@ from toolbus.app.settings import Config
 from toolbus.protocol.endpoint import Context, Request
 from toolbus.protocol.errors import DENIED, UsageError
 from toolbus.protocol.messages import object_param
+from toolbus.protocol.revisions import CALL
 from toolbus.protocol.wire import Json
 from toolbus.server.asgi import HttpError, Receive, Scope, Transmit, respond
 from toolbus.telemetry import logs, spans
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from toolbus.app.node import Node
     from toolbus.app.serving import Service
 
-POINTS = 60
+POINTS, MAY_ASK = 60, ("call", "prompt", "read")
 _NOT_SERVING = "No node is serving this configuration. Start one with `toolbus serve`."
 
 
@@ -109,16 +110,19 @@ class Observing(Browsing, Waterfall):
         return self.counts.history(int(time.time()) - 1, seconds, POINTS) | {"servers": self.counts.by_server()}
 
     @operation("anyone")
-    async def request(
-        self, ctx: Context, method: Literal["tools/call", "prompts/get", "resources/read"], params: Json
-    ) -> Json:
-        """An MCP request from a person who can fill in forms. If its result is `input_required`, repeat it with
-        `requestState` and `inputResponses` in its `params`."""
+    async def asking(self, ctx: Context, params: Json) -> Json:
+        """Run `call`, `prompt` or `read` for a person who can fill in forms. `params` has its `name` and `arguments`.
+
+        If the result is `input_required`, repeat this with MCP's `requestState` and `inputResponses` in `params`.
+        """
         if self._service is None:
             raise UsageError(_NOT_SERVING)
-        object_param(params, "_meta")
-        ctx.capabilities = {"elicitation": {"form": {}, "url": {}}}
-        return await self._service.front.parking.run(self.node.road.handle, Request(method, params), ctx)
+        if (name := params.get("name")) not in MAY_ASK:
+            raise UsageError(f"params.name must be one of {', '.join(MAY_ASK)}.")
+        arguments, ctx.capabilities = object_param(params, "arguments"), {"elicitation": {"form": {}, "url": {}}}
+        return await self._service.front.parking.run(
+            lambda _, parked: self.node.operations(name, parked, arguments), Request(CALL, params), ctx
+        )
 
     @operation("owner")
     async def console_link(self, ctx: Context) -> Json:

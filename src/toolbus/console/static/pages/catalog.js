@@ -11,18 +11,18 @@ import { address, badge, button, card, empty, folded, form, heading, json, link,
 const PAGE = 50;
 const KINDS = [["tools", "Tools"], ["prompts", "Prompts"], ["resources", "Resources"]];
 
-/** The schema of what it needs, the MCP method that uses it, and that method's params. */
+/** The schema of what it needs, the operation that uses it, and that operation's arguments. */
 function usage(kind, entry) {
-  const withId = (given) => ({ name: entry.id, arguments: given });
-  if (kind === "tools") return { schema: entry.inputSchema, verb: "Call", method: "tools/call", wrap: withId };
+  const withId = (given) => ({ id: entry.id, arguments: given });
+  if (kind === "tools") return { schema: entry.inputSchema, verb: "Call", operation: "call", wrap: withId };
   if (kind === "resources") {
     const schema = { properties: { uri: { type: "string", default: entry.uri ?? entry.uriTemplate } } };
-    return { schema, verb: "Read", method: "resources/read", wrap: (given) => ({ uri: given.uri ?? entry.uri ?? entry.uriTemplate }) };
+    return { schema, verb: "Read", operation: "read", wrap: (given) => ({ uri: given.uri ?? entry.uri ?? entry.uriTemplate }) };
   }
   const asked = entry.arguments ?? [];
   const properties = Object.fromEntries(asked.map(({ name, description }) => [name, { type: "string", description }]));
   const required = asked.filter((each) => each.required).map((each) => each.name);
-  return { schema: { properties, required }, verb: "Get", method: "prompts/get", wrap: withId };
+  return { schema: { properties, required }, verb: "Get", operation: "prompt", wrap: withId };
 }
 
 /** Put a server's question to the person, inside `place`. An address in it is shown, and never followed. */
@@ -37,7 +37,7 @@ function answerTo({ message, url, requestedSchema }, place) {
   });
 }
 
-function trying({ schema, verb, method, wrap }) {
+function trying({ schema, verb, operation, wrap }) {
   const [given, outcome] = [argumentsFor(schema), h("div.stack.outcome", { "aria-live": "polite" })];
   const send = async () => {
     const [values, trace, began, stop] = [wrap(given.read()), newTrace(), performance.now(), new AbortController()];
@@ -46,7 +46,7 @@ function trying({ schema, verb, method, wrap }) {
     const ended = (word) => h("div.row", badge(word), h("span.quiet", duration(performance.now() - began)), link("Open the trace", "trace", { id: trace }));
     const round = (more) => {
       fill(outcome, h("div.row", badge("running"), button("Cancel", () => stop.abort(), "small"), progress));
-      return follow("request", { method, params: { ...values, ...more } }, { trace, onProgress, signal: stop.signal });
+      return follow("asking", { params: { name: operation, arguments: values, ...more } }, { trace, onProgress, signal: stop.signal });
     };
     try {
       let answer = await round();
