@@ -48,7 +48,8 @@ quotas = Table(
     Column("used", BigInteger, nullable=False),
 )
 
-# Most calls succeed, so indexes of only the others cost little. A query must repeat this condition to use them.
+# Most calls succeed, so the indexes by outcome hold only the others. A query must repeat this condition to use them.
+# The migration alone says so: to say it here would load PostgreSQL's dialect at every start.
 NOT_OK = text("outcome <> 'ok'")
 
 audit = Table(
@@ -72,9 +73,9 @@ audit = Table(
     Index("ix_audit_caller", "caller", "at"),
     Index("ix_audit_tool", "tool", "at"),
     Index("ix_audit_caller_tool", "caller", "tool", "at"),
-    Index("ix_audit_outcome", "outcome", "at", sqlite_where=NOT_OK, postgresql_where=NOT_OK),
-    Index("ix_audit_caller_outcome", "caller", "outcome", "at", sqlite_where=NOT_OK, postgresql_where=NOT_OK),
-    Index("ix_audit_tool_outcome", "tool", "outcome", "at", sqlite_where=NOT_OK, postgresql_where=NOT_OK),
+    Index("ix_audit_outcome", "outcome", "at"),
+    Index("ix_audit_caller_outcome", "caller", "outcome", "at"),
+    Index("ix_audit_tool_outcome", "tool", "outcome", "at"),
     sqlite_autoincrement=True,
 )
 
