@@ -159,6 +159,8 @@ class Size(TypedDict, total=False):
         (dict[str, float], [{"a": 1.5}, {"a": 2}], [{"a": 1.5}, {"a": 2.0}]),
         (dict[int, int], [{"1": 1}], [{1: 1}]),
         (set[int], [[1]], [{1}]),
+        (Point, [{"x": 1.5}, {"x": 2}], [Point(1.5), Point(2.0)]),
+        (Annotated[float, Field(ge=1)], [1.5, 2], [1.5, 2.0]),
         (Decimal, [1], [Decimal(1)]),
     ],
     ids=str,

@@ -119,7 +119,7 @@ class Layout:
             self._add(child, view, depth + matters, "disabled" in element.flags)
 
     def __str__(self) -> str:
-        return "\n".join(f"{' ' * depth}{element}" for depth, element in self._lines)
+        return "\n".join([" " * depth + str(element) for depth, element in self._lines])
 
     @property
     def empty(self) -> bool:
@@ -186,16 +186,19 @@ def _element(node: Json, view: Box, disabled: bool) -> Element:
     """`view` is what shows of its parent. The label of a `disabled` parent takes no taps either."""
     given = node.get("attributes") or {}
     words = [*map(given.get, _WORDS, repeat(""))]
-    if {*map(type, words)} != {str}:
+    try:
+        "".join(words)  # The quickest way to learn that all are strings, as uitest's are.
+    except TypeError:
         words = [each if type(each) is str else "" if each is None else encode(each).decode() for each in words]
-    kind, id, key, bounds, text, description, hint, *window = words
+    kind, id, key, bounds, text, description, hint, bundle, ability, page = words
     box = _visible_part(bounds, view)
     flags = _flags(kind in _FIELDS, disabled, box[0] >= box[2] or box[1] >= box[3], *map(given.get, _STATES))
     # A reference names what is there, not a place in a list, so it cannot come to mean another element.
     # What a field holds is left out: typing does not make it another field.
-    content = "" if "editable" in flags else _first_text(node)
+    content = "" if "editable" in flags else text or _first_text(node)
     ref = "e" + crc32(f"{kind}\0{id or key}\0{bounds}\0{content}".encode(errors="replace")).to_bytes(4).hex()[:6]
-    return Element(ref, kind, id or key, text, description, hint, " ".join(filter(None, window)), box, flags)
+    window = " ".join(filter(None, (bundle, ability, page))) if bundle or ability or page else ""
+    return Element(ref, kind, id or key, text, description, hint, window, box, flags)
 
 
 def _visible_part(bounds: str, view: Box) -> Box:

@@ -17,9 +17,9 @@ def form_for(kind: Any) -> tuple[Json, Callable[[Json], Any]]:
     if isinstance(kind, list):
         kind = Annotated[str, {"enum": kind}]
     shapes = Shapes()
-    schema, load, _ = shapes.of(kind)
+    schema, load, *_ = shapes.of(kind)
     if wrapped := "properties" not in schema:
-        schema, load, _ = shapes.record([Field("value", kind)])
+        schema, load, *_ = shapes.record([Field("value", kind)])
     definitions = shapes.whole(schema).get("$defs", {})
     fields = {name: _form_field(name, field, definitions) for name, field in schema["properties"].items()}
 

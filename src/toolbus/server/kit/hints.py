@@ -34,6 +34,7 @@ class Shape(NamedTuple):
     schema: Json
     load: Load | None = None  # None: the JSON is already the value.
     ready: Callable[[list[Any]], bool] = lambda values: False  # Whether `load` would leave all these as they are.
+    load_list: Load | None = None  # A quicker way than `load` on each item.
 
 
 class Shapes:
@@ -95,7 +96,7 @@ class Shapes:
         properties, required, loads, checks = {}, [], [], []
         for name, hint, default, description in fields:
             try:
-                schema, load, ready = self.of(_or_none(hint) if default is None else hint)
+                schema, load, ready, _ = self.of(_or_none(hint) if default is None else hint)
             except UsageError as error:
                 raise UsageError(f"{name}: {error}") from None
             properties[name] = ({"description": description} if description else {}) | schema
@@ -116,12 +117,17 @@ class Shapes:
         return Shape(schema, partial(_load_fields, loads) if loads else None, all_ready)
 
     def _instance(self, kind: type, hint: Any) -> Shape:
-        schema, load, ready = self.record(fields_of(hint, self._output))
+        schema, load, ready, _ = self.record(fields_of(hint, self._output))
         if kind.__doc__ and not kind.__doc__.startswith(f"{kind.__name__}("):  # Not the one that Python makes up.
             schema["description"] = inspect.cleandoc(kind.__doc__)
         if issubclass(kind, dict):  # A `TypedDict`.
             return Shape(schema, load, ready)
-        return Shape(schema, lambda value: kind(**load(value) if load else value))
+        fields = load or _same
+        return Shape(
+            schema,
+            lambda value: kind(**fields(value)),
+            load_list=lambda rows: [kind(**row) for row in (rows if ready(rows) else map(fields, rows))],
+        )
 
     def _once(self, kind: Any, read: Callable[[], Shape]) -> Shape:
         """Read a named type. It is written out in place, unless it holds itself."""
@@ -143,11 +149,11 @@ class Shapes:
         theirs = [note for note in notes if is_pydantic(note)]
         if self._output:  # pydantic will not be the one to write this value, so its schema may not fit.
             notes, theirs = (*(getattr(note, "description", None) for note in theirs), *notes), []
-        schema, load, ready = self._pydantic(Annotated[hint, *theirs]) if theirs else self.of(hint)
+        shape = self._pydantic(Annotated[hint, *theirs]) if theirs else self.of(hint)
         for note in notes:
             if isinstance(note, str | dict):
-                schema = schema | ({"description": note} if isinstance(note, str) else note)
-        return Shape(schema, load, ready)
+                shape = shape._replace(schema=shape.schema | ({"description": note} if isinstance(note, str) else note))
+        return shape
 
     def _union(self, hints: tuple[Any, ...]) -> Shape:
         arms = [self.of(hint) for hint in hints]
@@ -193,13 +199,12 @@ class Shapes:
         return Shape(schema, load, ready)
 
     def _array(self, kind: type, hint: Any) -> Shape:
-        items, load, ready = self.of(hint)
+        items, load, ready, load_list = self.of(hint)
         schema = {"type": "array", "items": items}
         if load is None:
             return Shape(schema, None if kind is list else kind)
-        if is_pydantic(hint):  # One call for all of them takes half the time.
-            adapter = cache(lambda: _adapter(list[hint]))
-            return Shape(schema, lambda value: kind(_load_with_pydantic(adapter(), value)))
+        if load_list:
+            return Shape(schema, lambda value: kind(load_list(value)))
         return Shape(
             schema,
             lambda value: kind(value if ready(value) else map(load, value)),
@@ -213,19 +218,18 @@ class Shapes:
         return Shape(schema, lambda value: tuple(load(each) for load, each in zip(loads, value, strict=True)))
 
     def _pydantic(self, hint: Any) -> Shape:
-        adapter, mode = _adapter(hint), "serialization" if self._output else "validation"
+        from pydantic import TypeAdapter
+
+        adapter: TypeAdapter[Any] = TypeAdapter(hint)
+        mode: Any = "serialization" if self._output else "validation"
         schema, suffix = adapter.json_schema(mode=mode), ""
         if any(self._definitions.get(name, own) != own for name, own in schema.get("$defs", {}).items()):
             suffix = str(len(self._definitions))
             schema = adapter.json_schema(mode=mode, ref_template=f"#/$defs/{{model}}{suffix}")
         self._definitions.update({name + suffix: own for name, own in schema.pop("$defs", {}).items()})
-        return Shape(schema, partial(_load_with_pydantic, adapter))
-
-
-def _adapter(hint: Any) -> Any:
-    from pydantic import TypeAdapter
-
-    return TypeAdapter(hint)
+        of_list: Callable[[], Any] = cache(lambda: TypeAdapter(list[hint]))
+        load = partial(_load_with_pydantic, adapter)
+        return Shape(schema, load, load_list=lambda items: _load_with_pydantic(of_list(), items))
 
 
 def _load_with_pydantic(adapter: Any, value: Any) -> Any:

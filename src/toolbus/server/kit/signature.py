@@ -43,7 +43,7 @@ class Signature:
             signature = inspect.signature(function)
             self._returns = signature.return_annotation
             shapes, fields = Shapes(), self._fields(signature, notes)
-            schema, self._load, _ = shapes.record(fields, others=self._takes_others)
+            schema, self._load, *_ = shapes.record(fields, others=self._takes_others)
         except _UNREADABLE as error:
             advice = "Use JSON's types, dataclasses or pydantic models, defined above the function at the top level."
             if "unhashable" in str(error):
