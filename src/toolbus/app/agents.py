@@ -50,7 +50,7 @@ class Agents(Runs):
         if SERVER in config.settings.servers:
             raise UsageError(f"Agents are served under the name {SERVER!r}. Give that server another name.")
         written: dict[str, Json] = {}
-        for file in _files(config):
+        for file in self.files:
             agent = read(file)
             if written.setdefault(agent["name"], agent) is not agent:
                 raise UsageError(f"{file}: another agent has the name {agent['name']!r}. Rename one.")
@@ -67,6 +67,11 @@ class Agents(Runs):
             with suppress(TimeoutError):  # The agents are listed again when a slower one comes up.
                 await asyncio.wait_for(node.pool.settled(servers), _PATIENCE)
         return {name: entry for name in names if (entry := node.catalog.find(TOOL, name))}
+
+    @property
+    def files(self) -> list[Path]:
+        config = self.node.config
+        return [config.folder / Path(file).expanduser() for file in config.settings.agents]
 
     @property
     def model(self) -> Any:
@@ -88,7 +93,7 @@ class Agents(Runs):
                     self._broken_edit = f"An edit to an agent is not in force. {error}"
 
     def _saved(self) -> list[float]:
-        return [file.stat().st_mtime if file.exists() else 0 for file in _files(self.node.config)]
+        return [file.stat().st_mtime if file.exists() else 0 for file in self.files]
 
     async def report(self) -> Json:
         return {"notes": [self._broken_edit]} if self._broken_edit else {}
@@ -150,7 +155,3 @@ class Agents(Runs):
         if result.is_error:
             raise UsageError(result.text)
         return await self.run(ctx, result["_meta"][RUN])
-
-
-def _files(config: Config) -> list[Path]:
-    return [config.folder / Path(file).expanduser() for file in config.settings.agents]
