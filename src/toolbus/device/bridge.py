@@ -39,7 +39,6 @@ class Refused(DeviceError):
 
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(f"Refused ({reason}): {detail.rstrip('.')}.", _REMEDIES.get(reason, ""))
-        self.reason = reason
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,8 @@ _GONE = "The host application has closed the channel."
 
 
 class ChannelBridge(PlatformBridge):
-    def __init__(self, port: int | None, secret: str | None = None) -> None:
-        self._secret = secret or os.environ.get(SECRET, "")
+    def __init__(self, port: int | None) -> None:
+        self._secret = os.environ.get(SECRET, "")
         if port is None or len(self._secret) < 16:
             raise UsageError(
                 f"The channel bridge needs channel_port (--channel-port), and 16 characters or more in {SECRET}."
@@ -119,12 +119,9 @@ class ChannelBridge(PlatformBridge):
             if (waiting := self._waiting.get(messages.id_of(message))) and not waiting.done():
                 waiting.set_result(message)
         elif self._trusted and len(self._answering) < MAX_PENDING:
-            self._start(message)
+            self._answering.start(self._answer(message))
         else:
             self._pipe.writer.close()
-
-    def _start(self, message: Json) -> None:
-        self._answering.start(self._answer(message))
 
     async def _answer(self, message: Json) -> None:
         id = message.get("id")
@@ -154,7 +151,7 @@ class ChannelBridge(PlatformBridge):
             if not waiting.done():
                 waiting.set_result(McpError(INTERNAL, _GONE).reply(id))
         if self._ready.is_set():
-            self._start(messages.notification("destroy"))
+            self._answering.start(self._answer(messages.notification("destroy")))
         self._ready.set()
 
 

@@ -1,11 +1,11 @@
 """The devices that a bridge has just now, and running one action on one of them or on several."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
 from toolbus.device.bridge import Device, DeviceError, PlatformBridge
-from toolbus.device.tools import DeviceTools
+from toolbus.device.tools import DeviceTools, Offer
 from toolbus.protocol.errors import did_you_mean
 from toolbus.protocol.results import Result
 from toolbus.protocol.wire import Json, encode
@@ -13,7 +13,6 @@ from toolbus.server.kit import Text, result
 from toolbus.server.kit.content import present
 from toolbus.telemetry.logs import log
 
-Action = Callable[[DeviceTools], Awaitable[Any]]
 NO_DEVICE = "No device is connected.", "Plug one in with USB debugging on, or run `hdc tconn ADDRESS`."
 
 
@@ -72,7 +71,7 @@ class Fleet:
         problems = [f"{id}: {each.device.problem}" for id, each in self._known.items()]
         return DeviceError(str(self._failure or "\n".join(problems) or " ".join(NO_DEVICE)))
 
-    async def run(self, target: str | list[str] | None, needs: frozenset[str], action: Action) -> Any:
+    async def run(self, target: str | list[str] | None, offer: Offer, arguments: Json) -> Any:
         ids = [target] if isinstance(target, str) else target or []
         if target == "all" or not {*ids} <= {device.id for device in self.usable}:
             await self.refresh()
@@ -83,24 +82,24 @@ class Fleet:
         if not ids:
             raise self.why_none()
         if target == "all" or isinstance(target, list):
-            return await self._on_several(list(dict.fromkeys(ids)), needs, action, target == "all")
-        return await action(self._pick(ids[0], needs))
+            return await self._on_several(list(dict.fromkeys(ids)), offer, arguments, target == "all")
+        return await self._on_one(ids[0], offer, arguments)
 
-    def _pick(self, id: str, needs: frozenset[str]) -> DeviceTools:
+    async def _on_one(self, id: str, offer: Offer, arguments: Json) -> Any:
         if (found := self._known.get(id)) is None:
             raise DeviceError(f"No device {id[:100]!r} is connected.{did_you_mean(id, self._known)}")
         if found.device.problem:
             raise DeviceError(str(found.device.problem))
-        if missing := needs - found.device.operations:
+        if missing := offer.needs - found.device.operations:
             raise DeviceError(f"The device {id} cannot do this: it lacks {', '.join(sorted(missing))}.")
-        return found
+        return await offer.method(found, **arguments)
 
-    async def _on_several(self, ids: list[str], needs: frozenset[str], action: Action, everyone: bool) -> Result:
+    async def _on_several(self, ids: list[str], offer: Offer, arguments: Json, everyone: bool) -> Result:
         """All at once. One that fails stops no other, and makes the whole an error, so that a test fails with it."""
 
         async def attempt(id: str) -> tuple[Json, list[Json]]:
             try:
-                value = await action(self._pick(id, needs))
+                value = await self._on_one(id, offer, arguments)
             except DeviceError as error:
                 return {"ok": False, "error": str(error)}, []
             if isinstance(value, Result):

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from toolbus.device.bridge import Device, PlatformBridge
@@ -29,7 +30,6 @@ class HostBridge(PlatformBridge):
 
     def __init__(self, harmonyos: bool = False, root: Path = Path("/")) -> None:
         self._harmonyos, self._root = harmonyos, root
-        self._identity: Json = {}
 
     async def devices(self) -> list[Device]:
         return [Device("host", frozenset({"info", "network"}))]
@@ -41,10 +41,10 @@ class HostBridge(PlatformBridge):
         return await asyncio.to_thread(self._network)
 
     def _info(self) -> Json:
-        self._identity = self._identity or self._identify()
         return self._identity | {"screen": self._screen(), "battery": self._battery()}
 
-    def _identify(self) -> Json:
+    @cached_property
+    def _identity(self) -> Json:
         system, version = platform.system(), platform.release()
         model = self._read("sys/class/dmi/id/product_name") or self._read("proc/device-tree/model")
         if system == "Darwin":

@@ -80,7 +80,7 @@ class DeviceServer(Server):
         """
 
         async def run(device: Any = None, **arguments: Any) -> Any:
-            return await self._fleet.run(device, offer.needs, lambda tools: offer.method(tools, **arguments))
+            return await self._fleet.run(device, offer, arguments)
 
         _, *parameters = inspect.signature(offer.method).parameters.values()
         device = inspect.Parameter("device", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_Target)

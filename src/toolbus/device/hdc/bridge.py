@@ -5,10 +5,11 @@ import os
 import re
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 
 from toolbus.device.bridge import Device, DeviceError, PlatformBridge, Refused
 from toolbus.device.hdc import replies, shell
-from toolbus.device.hdc.link import Link, ProgramLink, SocketLink, find_program
+from toolbus.device.hdc.link import Link, find_program, through_program, through_socket
 from toolbus.protocol.wire import Json, decode
 
 _OPERATIONS = {
@@ -37,11 +38,14 @@ class HdcBridge(PlatformBridge):
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
-        self._link = ProgramLink(find_program(self._program)) if self._port is None else SocketLink(self._port)
+        if self._port is None:
+            self._link = partial(through_program, find_program(self._program))
+        else:
+            self._link = partial(through_socket, self._port)
         yield
 
     async def devices(self) -> list[Device]:
-        reply = shell.decoded(await self._link.send("", "list", "targets", "-v"))
+        reply = shell.decoded(await self._link("", "list", "targets", "-v"))
         states = replies.targets(reply)
         if not states and (failure := shell.hdc_failure(reply)):
             raise failure
@@ -126,15 +130,13 @@ class HdcBridge(PlatformBridge):
         kept = [each for each in entries if tag in (plain_tag, each["tag"]) and (contains or "") in each["text"]]
         return {"entries": kept[-lines:]}
 
-    async def layout(self, device: str) -> Json:
+    async def layout(self, device: str) -> object:
         text = await self._fetch(device, ("uitest", "dumpLayout", "-p"), "json", "DumpLayout saved to", "cat")
         try:
-            tree: Json = decode(text.encode())
+            return decode(text.encode())
         except ValueError:
-            raise DeviceError(
-                "uitest wrote a layout that is not JSON.", "Try again once the screen is still."
-            ) from None
-        return tree
+            fix = "Try again once the screen is still."
+            raise DeviceError("uitest wrote a layout that is not JSON.", fix) from None
 
     async def screenshot(self, device: str) -> Json:
         if "snapshot_display" in self._installed.get(device, ()):  # Quicker, and a far smaller file.

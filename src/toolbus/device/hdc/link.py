@@ -5,11 +5,14 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
-from typing import Protocol
+from subprocess import DEVNULL
 
 from toolbus.device.bridge import DeviceError
+
+# `await link(device, *words)` is all that hdc answers to a command. `device` is empty for one to the server itself.
+Link = Callable[..., Awaitable[bytes]]
 
 MAX_REPLY = 32 * 2**20
 # On Windows, hdc reads its arguments in the system's code page, where a missing character silently becomes "?".
@@ -22,12 +25,6 @@ _SDK_FOLDERS = (
     "C:/Program Files/Huawei/DevEco Studio/sdk",
     "~/command-line-tools/sdk",
 )
-
-
-class Link(Protocol):
-    async def send(self, device: str, *words: str) -> bytes:
-        """All that hdc answers to a command. `device` is empty for a command to the server itself."""
-        ...
 
 
 def find_program(named: str | None) -> str:
@@ -46,77 +43,61 @@ def find_program(named: str | None) -> str:
     )
 
 
-class ProgramLink:
-    def __init__(self, program: str) -> None:
-        self._program = program
-
-    async def send(self, device: str, *words: str) -> bytes:
+async def through_program(program: str, device: str, *words: str) -> bytes:
+    try:
+        " ".join(words).encode(ARGUMENT_ENCODING)
+    except UnicodeEncodeError:
+        cause = "The hdc program cannot take this text: the system's code page lacks some of its characters."
+        raise DeviceError(cause, "Set hdc_port (--hdc-port), usually to 8710, to reach its server.") from None
+    command = [program, "-t", device, *words] if device else [program, *words]
+    # A file, since a server that this client starts would inherit a pipe and hold it open for ever.
+    with tempfile.TemporaryFile() as output:
         try:
-            " ".join(words).encode(ARGUMENT_ENCODING)
-        except UnicodeEncodeError:
-            cause = "The hdc program cannot take this text: the system's code page lacks some of its characters."
-            raise DeviceError(cause, "Set hdc_port (--hdc-port), usually to 8710, to reach its server.") from None
-        # A file, since a server that this client starts would inherit a pipe and hold it open for ever.
-        with tempfile.TemporaryFile() as output:
-            try:
-                process = await asyncio.create_subprocess_exec(
-                    self._program,
-                    *(("-t", device) if device else ()),
-                    *words,
-                    stdin=asyncio.subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                )
-            except OSError as error:
-                raise DeviceError(f"Cannot run {self._program}: {error.strerror}.", "Install hdc again.") from None
-            try:
-                await process.wait()
-            except asyncio.CancelledError:
-                with suppress(ProcessLookupError):
-                    process.kill()  # A stuck client ignores SIGTERM, and its group may hold the shared server.
-                await process.wait()
-                raise
-            _check_size(output.seek(0, os.SEEK_END))
-            output.seek(0)
-            return output.read()
+            process = await asyncio.create_subprocess_exec(*command, stdin=DEVNULL, stdout=output, stderr=output)
+        except OSError as error:
+            raise DeviceError(f"Cannot run {program}: {error.strerror}.", "Install hdc again.") from None
+        try:
+            await process.wait()
+        except asyncio.CancelledError:
+            with suppress(ProcessLookupError):
+                process.kill()  # A stuck client ignores SIGTERM, and its group may hold the shared server.
+            await process.wait()
+            raise
+        _check_size(output.seek(0, os.SEEK_END))
+        output.seek(0)
+        return output.read()
 
 
-class SocketLink:
+async def through_socket(port: int, device: str, *words: str) -> bytes:
     """The handshake authenticates nobody, so this goes to loopback only."""
+    if len(device.encode()) > _KEY:
+        raise DeviceError(f"The key {device} is too long for hdc's handshake.", "Use the hdc program instead.")
+    try:
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    except (OSError, OverflowError):
+        fix = f"Start one with `hdc -s 127.0.0.1:{port} start`, or correct hdc_port."
+        raise DeviceError(f"No hdc server answers on port {port}.", fix) from None
+    try:
+        hello = await _greeting(reader, port)
+        handshake = hello[:_BANNER] + device.encode().ljust(_KEY, b"\0") + hello[_BANNER + _KEY :]
+        for frame in (handshake, " ".join(words).encode() + b"\0"):
+            writer.write(len(frame).to_bytes(4) + frame)
+        received = bytearray()
+        with suppress(ConnectionError):
+            while chunk := await reader.read(2**20):  # The reply ends when the server closes.
+                received += chunk
+                _check_size(len(received))
+        return b"".join(_payloads(received))
+    finally:
+        writer.close()
 
-    def __init__(self, port: int) -> None:
-        self._port = port
 
-    async def send(self, device: str, *words: str) -> bytes:
-        if len(device.encode()) > _KEY:
-            raise DeviceError(f"The key {device} is too long for hdc's handshake.", "Use the hdc program instead.")
-        try:
-            reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
-        except (OSError, OverflowError):
-            fix = f"Start one with `hdc -s 127.0.0.1:{self._port} start`, or correct hdc_port."
-            raise DeviceError(f"No hdc server answers on port {self._port}.", fix) from None
-        try:
-            hello = await self._greeting(reader)
-            for frame in (
-                hello[:_BANNER] + device.encode().ljust(_KEY, b"\0") + hello[_BANNER + _KEY :],
-                " ".join(words).encode() + b"\0",
-            ):
-                writer.write(len(frame).to_bytes(4) + frame)
-            received = bytearray()
-            with suppress(ConnectionError):
-                while chunk := await reader.read(2**20):  # The reply ends when the server closes.
-                    received += chunk
-                    _check_size(len(received))
-            return b"".join(_payloads(received))
-        finally:
-            writer.close()
-
-    async def _greeting(self, reader: asyncio.StreamReader) -> bytes:
-        with suppress(asyncio.IncompleteReadError, ConnectionError):
-            size = int.from_bytes(await reader.readexactly(4))
-            if _BANNER + _KEY <= size <= 1024 and (hello := await reader.readexactly(size)).startswith(b"OHOS HDC"):
-                return hello
-        raise DeviceError(f"What listens on port {self._port} is not an hdc server.", "Correct hdc_port.")
+async def _greeting(reader: asyncio.StreamReader, port: int) -> bytes:
+    with suppress(asyncio.IncompleteReadError, ConnectionError):
+        size = int.from_bytes(await reader.readexactly(4))
+        if _BANNER + _KEY <= size <= 1024 and (hello := await reader.readexactly(size)).startswith(b"OHOS HDC"):
+            return hello
+    raise DeviceError(f"What listens on port {port} is not an hdc server.", "Correct hdc_port.")
 
 
 def _payloads(frames: bytearray) -> Iterator[bytearray]:

@@ -70,7 +70,7 @@ async def run(link: Link, device: str, *commands: Sequence[str]) -> list[Output]
     if re.search("[\0\ud800-\udfff]", line):
         raise DeviceError("A command line cannot carry a NUL or half a surrogate pair.", "Take it out of the text.")
     # One argument, because the client quotes several without escaping them.
-    *parts, rest = map(decoded, (await link.send(device, "shell", line)).split(marker.encode()))
+    *parts, rest = map(decoded, (await link(device, "shell", line)).split(marker.encode()))
     if len(parts) != 2 * len(commands) or not all(map(str.isdecimal, parts[1::2])):
         cut_off = "The connection ended before the command did, so it may or may not have run."
         raise hdc_failure(rest) or DeviceError(cut_off, "Check the device's connection.")
