@@ -122,9 +122,14 @@ def test_each_program_s_mailbox(separator):
     assert read(".mbox", f"{SEPARATOR}{MAIL}\n{separator}{MAIL}".encode()) == [LETTER, LETTER]
 
 
-def test_a_malformed_message_is_kept_as_it_is_and_costs_no_other():
-    broken = "Subject: =?utf-7?q?+2AA-?=\n\nHello\n"
+@pytest.mark.parametrize("header", ["Subject: =?utf-7?q?+2AA-?=", "Content-Type: text/plain; name*"])
+def test_a_malformed_message_is_kept_as_it_is_and_costs_no_other(header):
+    broken = f"{header}\n\nHello\n"
     assert read(".mbox", f"{SEPARATOR}{broken}{SEPARATOR}{MAIL}".encode()) == [Section("", broken), LETTER]
+
+
+def test_half_a_surrogate_pair_in_a_message_never_reaches_the_index():
+    assert read(".eml", b"Content-Type: text/plain; charset=utf-7\n\nHello +2AA-")[0].text == "Hello ?\n\n"
 
 
 def test_a_terminal_s_colours_are_not_text():

@@ -48,7 +48,7 @@ def mailbox(data: bytes) -> Iterator[Section]:
     for each in messages:
         try:
             yield from message(re.sub(rb"(?m)^>(>*From )", rb"\1", each))
-        except (ValueError, RecursionError):  # Anyone can send mail, and one malformed message must not cost the rest.
+        except Exception:  # Anyone can send mail, and one malformed message must not cost the rest.
             yield Section("", each.decode(errors="replace"))
 
 
@@ -62,7 +62,9 @@ def message(data: bytes) -> list[Section]:
     # A message that was forwarded as an attachment is part of what this one says.
     letters = [mail, *(part.get_payload(0) for part in mail.walk() if part.get_content_type() == "message/rfc822")]
     blocks = ["\n".join(f"{name}: {value}" for name, value in headers.items()), *map(_body, letters)]
-    return [Section(headers.get("Subject", ""), "".join(f"{block}\n\n" for block in blocks if block))]
+    text = "".join(f"{block}\n\n" for block in blocks if block)
+    # Some charsets can spell half a surrogate pair, which the index cannot hold.
+    return [Section(headers.get("Subject", ""), text.encode(errors="replace").decode())]
 
 
 def _body(mail: Any) -> str:
