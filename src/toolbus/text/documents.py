@@ -133,10 +133,8 @@ def _fit_union(members: tuple[Any, ...], value: Any, at: str) -> Any:
     if NoneType in members and _is_empty(value):
         return None
 
-    def aptness(member: Any) -> tuple[bool, bool, int]:
-        keys = {field.name for field in fields(member)} if is_dataclass(member) else set()
-        shared = len(keys & value.keys()) if isinstance(value, dict) else 0
-        return member is type(plain(value)), _shape_of(member) == _shape(value), shared
+    def aptness(member: Any) -> tuple[bool, bool]:
+        return member is type(plain(value)), _shape_of(member) == _shape(value)
 
     misfits = []
     for member in sorted((each for each in members if each is not NoneType), key=aptness, reverse=True):
@@ -178,7 +176,7 @@ def _shape_of(hint: Any) -> str:
     origin, inner = get_origin(hint) or hint, get_args(hint)
     if origin is dict or is_dataclass(origin):
         return _MAPPING
-    return _LIST if origin in (list, set, frozenset) or (origin is tuple and ... in inner) else _SINGLE
+    return _LIST if origin is list or (origin is tuple and ... in inner) else _SINGLE
 
 
 def _is_empty(value: Any) -> bool:

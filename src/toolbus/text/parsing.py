@@ -30,7 +30,7 @@ def loads(text: str, syntax: str, source: str) -> Any:
     parser = {"yaml": _yaml, "json": _json, "toml": _toml}[syntax]
     try:
         data = parser(text.replace("\r\n", "\n").replace("\r", "\n"), source)
-        if not _is_too_deep(data):
+        if not is_deeper_than(MAX_DEPTH, data):
             return data
     except RecursionError:
         pass
@@ -39,9 +39,9 @@ def loads(text: str, syntax: str, source: str) -> Any:
     raise UsageError(f"{source} nests deeper than {MAX_DEPTH} levels, or an alias contains itself. Flatten it.")
 
 
-def _is_too_deep(data: Any) -> bool:
+def is_deeper_than(levels: int, data: Any) -> bool:
     level = [data] if isinstance(data, dict | list) else []
-    for _ in range(MAX_DEPTH):
+    while level and (levels := levels - 1) >= 0:
         inside = (each.values() if isinstance(each, dict) else each for each in level)
         level = [item for items in inside for item in items if isinstance(item, dict | list)]
     return bool(level)
