@@ -48,6 +48,10 @@ async def test_with_a_node_running(closed_world, model):
             assert await buy() == "ordered 1 jam"
             closed_world.write("buyer.json", {"agent": {"name": "buyer", "steps": [ORDER], "output": "edited"}})
             await until(is_edited)
+            closed_world.write("buyer.json", {"agent": {"name": "buyer", "step": [ORDER]}})
+            await until(lambda: "Did you mean 'steps'" in toolbus("doctor", "-c", config).stdout)
+            assert await is_edited()
+            closed_world.write("buyer.json", {"agent": {"name": "buyer", "steps": [ORDER]}})
 
         model.says(("submit_plan", {"steps": [{"id": "o", "tool": "shop:order", "with": {"item": "tea"}}]}), "Bought.")
         asked = toolbus("ask", "Buy tea.", "--id", "q", "-c", config, input="y\n")
@@ -82,6 +86,12 @@ async def test_on_a_terminal_only_a_yes_is_a_yes(closed_world):
     os.close(keyboard), os.close(terminal)
     summaries = ["ordered 1 a", "Rejected by owner: Too dear.", "ordered 1 jam", "It waits for a person's yes."]
     assert [step["summary"] for step in run["steps"][1:]] == summaries
+
+
+async def test_whoever_is_asked_for_a_yes_sees_invisible_characters(closed_world):
+    step = {"tool": "shop:order", "with": {"item": "t\u200bea"}, "approve": True}
+    agent = closed_world.write("a.json", {"agent": {"name": "a", "steps": [step]}})
+    assert r'{"item":"t\u200bea"}' in toolbus("run", agent, "-c", closed_world.write("toolbus.json", SHOP)).stderr
 
 
 async def test_ctrl_c_stops_a_run_and_says_how_to_go_on(closed_world):

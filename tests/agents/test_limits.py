@@ -9,7 +9,7 @@ from support import PATIENCE, until
 from toolbus import McpError, UsageError
 from toolbus.agents import runner
 from toolbus.orchestration import ledger
-from toolbus.store.run_tables import runs
+from toolbus.store.tables import runs
 
 ECHO = {"tool": "shop:echo"}
 

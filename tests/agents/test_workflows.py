@@ -192,6 +192,12 @@ async def test_inputs_are_typed_and_have_defaults(world):
             await agent.run(inputs=inputs)
 
 
+async def test_a_prompt_may_have_the_name_of_a_steps_tool(world):
+    world.shop("shop").add_prompt(lambda: "Order with care.", name="order")
+    run = await world.run(given={"item": "jam"}, steps=[order("a", "{{ inputs.item }}")], prompts=["shop:order"])
+    assert run.output == "ordered 1 jam"
+
+
 async def test_an_agents_tool_publishes_the_inputs_that_are_checked(closed_world):
     buy = {"tool": "shop:order", "with": {"item": "{{ inputs.item }}", "count": "{{ inputs.n }}"}}
     world = await closed_world.open(agents=[{"name": "buyer", "steps": [buy]}])

@@ -214,10 +214,10 @@ async def test_runs_go_to_a_worker_and_on_to_the_node_when_it_leaves(cluster, tm
 
 
 async def test_a_run_that_leaves_the_queue_and_is_never_claimed_is_queued_again(cluster, tmp_path, monkeypatch):
-    from toolbus.orchestration.queue import RunQueue
+    from toolbus.orchestration.durable import Host
 
-    puts = itertools.chain([lambda *_: None], itertools.repeat(RunQueue.put))
-    monkeypatch.setattr(RunQueue, "put", lambda *given: next(puts)(*given))
+    puts = itertools.chain([lambda *_: None], itertools.repeat(Host.put))
+    monkeypatch.setattr(Host, "put", lambda *given: next(puts)(*given))
     monkeypatch.setattr("toolbus.agents.workers.QUEUE_AGAIN_AFTER", 0.1, raising=False)
     with shop(journal := tmp_path / "journal") as upstream:
         file = configure(tmp_path, **cluster, servers={"shop": {"url": upstream.url}})

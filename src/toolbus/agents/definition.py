@@ -52,6 +52,8 @@ class Definition:
             raise ValueError("a model chooses the steps under this strategy. Remove `steps` or `strategy`.")
         if self.steps is None and not self.tools and self.orchestration.strategy in ("sequential", "parallel"):
             raise ValueError("this strategy calls the listed `tools`, and there are none. List some.")
+        if self.steps is not None and not self.workflow:
+            raise ValueError("`steps` is empty. Add a step, or remove the key.")
         for name, kind in self.inputs.items():
             if not isinstance(kind, dict) and kind not in _TYPES:
                 hint = did_you_mean(str(kind), _TYPES)
@@ -64,7 +66,7 @@ class Definition:
 
     @cached_property
     def workflow(self) -> tuple[Step, ...]:
-        return () if self.steps is None else steps_from(self.steps, "agent.steps")
+        return () if self.steps is None else steps_from(self.steps)
 
     @cached_property
     def declared(self) -> dict[str, Json]:
@@ -81,6 +83,10 @@ class Definition:
         return [Prompt(each) if isinstance(each, str) else each for each in self.prompts]
 
     @property
+    def in_order(self) -> bool:
+        return self.orchestration.strategy != "parallel"
+
+    @property
     def on_error(self) -> OnError:
         free = self.steps is None and self.orchestration.strategy in ("auto", "stepwise")
         return self.orchestration.fallback or ("replan" if free else "fail")
@@ -95,19 +101,9 @@ class _File:
     agent: Definition
 
 
-def parse(data: Any, source: str) -> Definition:
+def parse(written: Json) -> Definition:
     """From what is under `agent:`."""
-    return _parse({"agent": data}, source)
-
-
-def _parse(document: Any, source: str) -> Definition:
-    definition = documents.build(_File, document, source).agent
-    try:
-        if definition.steps is not None and not definition.workflow:
-            raise UsageError("agent.steps is empty. Add a step, or remove the key.")
-    except UsageError as error:
-        raise UsageError(f"{source}: {error}") from None
-    return definition
+    return documents.build(Definition, written, "", "agent")
 
 
 def read(path: Path) -> Json:
@@ -116,8 +112,8 @@ def read(path: Path) -> Json:
     if not isinstance(document, dict) or "agent" not in document:
         raise UsageError(f"{path} is not an agent file. It starts with `agent:`, with `name` and the rest under that.")
     # From the definition, since only that knows where `1.10` is text.
-    written = {key: value for key, value in asdict(_parse(document, str(path))).items() if key in document["agent"]}
+    written = asdict(documents.build(_File, document, str(path)).agent)
     try:
-        return dict(json.loads(json.dumps(written, allow_nan=False)))
+        return dict(json.loads(json.dumps({key: written[key] for key in document["agent"]}, allow_nan=False)))
     except ValueError:  # On its way to a tool it would turn into null.
         raise UsageError(f"{path}: a number is infinite or NaN. Write a finite one, or put it in quotes.") from None

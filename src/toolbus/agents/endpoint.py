@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 from toolbus.agents.definition import Definition
 from toolbus.agents.inputs import input_schema
 from toolbus.catalog.entry import Entry
+from toolbus.orchestration.run import RUN, SKIPPED
 from toolbus.orchestration.templates import as_text
 from toolbus.protocol.endpoint import Context, Request
-from toolbus.protocol.errors import McpError, UsageError, no_such_method, not_found
+from toolbus.protocol.errors import UsageError, no_such_method, not_found
 from toolbus.protocol.listeners import Listeners, wanted
 from toolbus.protocol.messages import object_param
 from toolbus.protocol.results import OUTCOME, error_result, text_result
@@ -52,8 +53,6 @@ class AgentServer:
             return error_result(str(error))
 
     async def _call(self, name: str, arguments: Json, meta: Json, ctx: Context) -> Json:
-        from toolbus.orchestration.run import RUN, SKIPPED
-
         if len(ctx.caller.via) >= MAX_DEPTH:
             raise UsageError(f"Agents may call agents only {MAX_DEPTH} deep: {' -> '.join([*ctx.caller.via, name])}.")
         runner, id = self.runner(), None
@@ -61,11 +60,7 @@ class AgentServer:
             ctx = Context(ctx.caller, trace=ctx.trace)  # The run outlives this request.
         elif RUN in meta:
             id = hashlib.sha256(canonical([ctx.caller.name, meta[RUN], name, arguments])).hexdigest()[:16]
-        try:
-            earlier = id and await runner.ledger.find(id, ctx.caller.name)
-        except McpError:
-            earlier = None
-        if id and earlier:
+        if id and (earlier := await runner.ledger.get(id, ctx.caller.name)):
             with suppress(UsageError):  # It is running or cancelled, as the result will say.
                 await runner.resume(ctx, earlier)
         else:

@@ -50,7 +50,7 @@ def _type_of(argument: object) -> Json:
     return {"anyOf": options} if options and all(options) else {}
 
 
-def filled(agent: Definition, schema: Json, given: Json) -> Json:
+def with_defaults(agent: Definition, schema: Json, given: Json) -> Json:
     """The inputs with their defaults, or a `UsageError`."""
     known = schema["properties"]
     if "additionalProperties" in schema:

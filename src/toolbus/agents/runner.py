@@ -10,23 +10,23 @@ from dataclasses import asdict, dataclass, field, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol
 
-from toolbus.agents import inputs as agent_inputs
-from toolbus.agents.deciding import Decision, waiting
+from toolbus.agents.deciding import Decision
 from toolbus.agents.definition import Definition, parse
+from toolbus.agents.inputs import input_schema, with_defaults
 from toolbus.agents.toolbox import Toolbox
 from toolbus.agents.work import Work, check
 from toolbus.bus.road import Road
 from toolbus.bus.settings import Fallback
-from toolbus.catalog.entry import Entry
 from toolbus.orchestration.journal import Journal, Superseded
 from toolbus.orchestration.learning import Learning
 from toolbus.orchestration.ledger import OVER, Ledger, state_of
-from toolbus.orchestration.models import Choice, Models, choose
-from toolbus.orchestration.run import Paused, Run, RunFailed
+from toolbus.orchestration.models import Model, Models, choose
+from toolbus.orchestration.run import Run
 from toolbus.orchestration.settings import ModelSettings
 from toolbus.policy.recording import TRACEPARENT
 from toolbus.protocol.endpoint import Caller, Context
 from toolbus.protocol.errors import LIMITED, McpError, UsageError
+from toolbus.protocol.revisions import TOOL
 from toolbus.protocol.wire import Json, decode, encode
 from toolbus.store.database import Store, StoreError
 from toolbus.telemetry import activity
@@ -45,12 +45,9 @@ PULSE = 1.0  # Seconds between an attempt's signs of life, at which it also hear
 class Surroundings(Protocol):
     """What the configuration says now."""
 
+    configured: Mapping[str, Definition]
     fallbacks: dict[str, dict[str, Fallback]]
-
-    @property
-    def model(self) -> str | ModelSettings | None: ...
-
-    def agent_of(self, entry: Entry) -> Definition | None: ...
+    model: str | ModelSettings | None
 
 
 @dataclass
@@ -61,13 +58,8 @@ class Attempt:
     environ: Mapping[str, str] = field(default_factory=dict)  # The model's variables, from the command line's process.
     carrying: asyncio.Task[None] | None = None
     working: asyncio.Task[Json] | None = None
-    work: Work | None = None
+    run: Run | None = None
     stopping: bool = False
-
-    def stop(self) -> None:
-        self.stopping = True
-        if self.working:
-            self.working.cancel()
 
 
 class Runner:
@@ -89,18 +81,18 @@ class Runner:
         environ: Mapping[str, str] | None = None,
     ) -> str:
         """Check all that can be checked, and begin. `inputs` is given their schema, by which to type them."""
-        agent, attempt = parse(written, ""), Attempt(ctx, environ or {})
+        agent, attempt = parse(written), Attempt(ctx, environ or {})
         if id is not None and not re.fullmatch(r"\w[\w.-]{0,99}", id):
             raise UsageError("A run's id must be 1 to 100 letters, digits, dots, _ or -.")
         if len(request) > MAX_REQUEST:
             raise UsageError(f"The request is longer than {MAX_REQUEST:,} characters. Put the bulk in a resource.")
         box = Toolbox(self._road, ctx)
         await box.fill(agent)
-        schema = agent_inputs.input_schema(agent, {name: entry for (_, name), entry in box.named.items()})
-        given = agent_inputs.filled(agent, schema, inputs(schema))
+        schema = input_schema(agent, box.named[TOOL])
+        given = with_defaults(agent, schema, inputs(schema))
         check(agent, box, request, given)
         if agent.needs_model:
-            self._choice(agent, attempt)
+            self._model(agent, attempt)
         else:
             attempt.environ = {}
         task = {"agent": written, "request": request, "inputs": given, "caller": asdict(ctx.caller)}
@@ -130,7 +122,7 @@ class Runner:
                 journal.change(record, state="pending", outcome=None, summary="")
         if not decision:
             journal.decide(None, "resume", outcome.get("error") or f"It was {state}.", ctx.caller.name)
-        needs_model = parse(decode(row.task)["agent"], "").needs_model
+        needs_model = parse(decode(row.task)["agent"]).needs_model
         environ = {**self._environs.get(row.id, {}), **(environ or {})} if needs_model else {}
         with self._room():
             number = await self.ledger.claim(row)
@@ -159,15 +151,18 @@ class Runner:
 
     async def _carry(self, id: str, number: int) -> None:
         try:
-            if self._host is None:
-                durable = await asyncio.to_thread(import_module, "toolbus.orchestration.durable")
-                self._host = self._host or durable.Host(self._store, self.execute)
-            await self._host.carry(id, number)
+            await (await self._durable()).carry(id, number)
             await self._prune()
         except Exception as error:
             outcome = encode({"error": reported(error, "The run could not go on").message})
             with suppress(Superseded, StoreError):
                 await Journal(self._store, id, number).save(state="stopped", outcome=outcome)
+
+    async def _durable(self) -> "Host":
+        if self._host is None:  # DBOS takes long to import, during which the bus must go on serving.
+            durable = await asyncio.to_thread(import_module, "toolbus.orchestration.durable")
+            self._host = self._host or durable.Host(self._store, self.execute)
+        return self._host
 
     async def _prune(self) -> None:
         if self._host and time.time() - self._pruned > 3600:
@@ -178,7 +173,7 @@ class Runner:
         """One attempt at a run, which this process holds."""
         attempt, journal = self._attempts.get((id, number)) or Attempt(), Journal(self._store, id, number)
         row, _ = await asyncio.gather(self.ledger.find(id), journal.load())
-        attempt.working = working = asyncio.create_task(self._watched(row, journal, attempt))
+        attempt.working = working = asyncio.create_task(self._outcome(row, journal, attempt))
         if attempt.stopping:
             working.cancel()
         with suppress(Superseded):
@@ -190,46 +185,30 @@ class Runner:
                 working.cancel()
                 await asyncio.wait([working])
             outcome = {"state": "stopped"} if working.cancelled() else working.result()
-            tokens = [sum(record.tokens[side] for record in journal.records.values()) for side in (0, 1)]
             state = outcome.pop("state")
-            await journal.save(state=state, outcome=encode(outcome | {"tokens": tokens}))
-            if (work := attempt.work) and work.run.how.learn:
+            await journal.save(state=state, outcome=encode(outcome | {"tokens": journal.tokens}))
+            if (run := attempt.run) and run.learning:
                 with suppress(StoreError):
-                    await self._learning.learn_from(work.run, state == "done", work.plan)
+                    await run.learning.learn_from(run, state == "done")
 
-    async def _watched(self, row: Any, journal: Journal, attempt: Attempt) -> Json:
+    async def _outcome(self, row: Any, journal: Journal, attempt: Attempt) -> Json:
         with activity.run(row.agent, row.id, row.trace) as span:
-            outcome = await self._outcome(decode(row.task), str(span.trace), journal, attempt)
+            try:
+                outcome = await (await self._work(decode(row.task), str(span.trace), journal, attempt)).outcome()
+            except UsageError as error:
+                outcome = {"state": "failed", "error": str(error)}
             span.outcome = outcome["state"]
             return outcome
 
-    async def _outcome(self, task: Json, trace: str, journal: Journal, attempt: Attempt) -> Json:
-        """Where the run got to."""
-        try:
-            work = await self._work(task, trace, journal, attempt)
-        except UsageError as error:
-            return {"state": "failed", "error": str(error)}
-        attempt.work, run = work, work.run
-        try:
-            async with asyncio.timeout((run.ctx.deadline or 0) - time.monotonic()):
-                outcome = {"state": "done", "output": await work.output()}
-        except Paused:
-            outcome = {"state": "waiting", "waiting": waiting(journal)}
-        except TimeoutError:
-            outcome = {"state": "failed", "error": f"The time ran out. `budget.time` is {run.budget.time:g} seconds."}
-        except (RunFailed, UsageError) as error:
-            outcome = {"state": "failed", "error": str(error), "retry": getattr(error, "retry", ())}
-        return outcome | {"skipped": [{"step": key, "reason": why} for key, why in run.skipped.items()]}
-
     async def _work(self, task: Json, trace: str, journal: Journal, attempt: Attempt) -> Work:
-        agent, around = parse(task["agent"], ""), self._around
-        ctx = replace(attempt.ctx, caller=_starter(task["caller"], attempt.ctx.caller), trace=trace, headers=None)
+        agent, around = parse(task["agent"]), self._around
+        ctx = replace(attempt.ctx, caller=starter(task["caller"], attempt.ctx.caller), trace=trace, headers=None)
         box = Toolbox(self._road, ctx)
         await box.fill(agent)
         deadline = min(ctx.deadline or float("inf"), time.monotonic() + agent.budget.time)
-        ctx = replace(ctx, caller=await box.caller(agent, around.agent_of, around.fallbacks), deadline=deadline)
+        ctx = replace(ctx, caller=await box.caller(agent, around.configured, around.fallbacks), deadline=deadline)
         budget = replace(agent.budget, steps=agent.budget.steps or (50 if agent.steps is None else 10_000))
-        run = Run(
+        attempt.run = Run(
             journal,
             self._road,
             ctx,
@@ -240,15 +219,11 @@ class Runner:
             how=agent.orchestration,
             budget=budget,
             on_error=agent.on_error,
+            learning=self._learning if agent.orchestration.learn else None,
         )
+        return Work(agent, box, attempt.run, lambda: self._models.open(self._model(agent, attempt)))
 
-        async def connect() -> tuple[Choice, Any]:
-            choice = self._choice(agent, attempt)
-            return choice, await self._models.get(choice)
-
-        return Work(agent, box, run, self._learning, connect)
-
-    def _choice(self, agent: Definition, attempt: Attempt) -> Choice:
+    def _model(self, agent: Definition, attempt: Attempt) -> Model:
         environ = {**os.environ, **attempt.environ}
         return choose(agent.model or environ.get("TOOLBUS_MODEL") or self._around.model, environ)
 
@@ -271,7 +246,9 @@ class Runner:
     async def stop(self, id: str | None = None) -> None:
         """Interrupt this process's attempt at a run, or at all. Such a run can be resumed."""
         for attempt in (held := self._held(id)):
-            attempt.stop()
+            attempt.stopping = True
+            if attempt.working:
+                attempt.working.cancel()
         if held:
             await asyncio.wait([attempt.carrying for attempt in held if attempt.carrying], timeout=STOPPING)
 
@@ -282,7 +259,7 @@ class Runner:
             self._host.close()
 
 
-def _starter(kept: Json, resumer: Caller) -> Caller:
+def starter(kept: Json, resumer: Caller) -> Caller:
     """A run goes on as whoever started it, with the roles that they have now if they resume it themselves."""
     only = None if kept["only"] is None else frozenset(kept["only"])
     roles = resumer.roles if resumer.name == kept["name"] else tuple(kept["roles"])

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from toolbus.orchestration.settings import ModelSettings
 
+SERVER = "agents"  # The name under which they are served.
+
 
 @dataclass(frozen=True)
 class AgentKeys:

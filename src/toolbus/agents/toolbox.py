@@ -1,12 +1,15 @@
 """From the names in an agent's file to the catalog's entries, and to the caller that the agent acts as."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from itertools import chain
 
 from toolbus.agents.definition import Definition
+from toolbus.agents.settings import SERVER
 from toolbus.bus.road import Road
 from toolbus.catalog.entry import Entry
 from toolbus.protocol.endpoint import Caller, Context
@@ -14,14 +17,13 @@ from toolbus.protocol.errors import McpError, Unavailable, UsageError, did_you_m
 from toolbus.protocol.revisions import PROMPT, RESOURCE, TOOL, Kind
 
 
-@dataclass
 class Toolbox:
     """What an agent names, as far as whoever starts it may use it. What is missing is an error now, not later."""
 
-    road: Road
-    starter: Context
-    tools: dict[str, Entry] = field(default_factory=dict)  # By id.
-    named: dict[tuple[str, str], Entry] = field(default_factory=dict)  # By kind, and name as written.
+    def __init__(self, road: Road, starter: Context) -> None:
+        self.road, self.starter = road, starter
+        self.tools: dict[str, Entry] = {}  # By id.
+        self.named = defaultdict[Kind, dict[str, Entry]](dict)  # By name as written.
 
     async def fill(self, agent: Definition) -> None:
         patterns = [name for name in agent.tool_names if "*" in name]
@@ -33,7 +35,7 @@ class Toolbox:
             await self.road.pool.settled()
         for name in agent.tool_names:
             if name not in patterns:
-                if entry := self.named.get((TOOL.noun, name)):
+                if entry := self.named[TOOL].get(name):
                     self.tools[entry.id] = entry
             elif matched := self._matching(name, agent):
                 self.tools |= {entry.id: entry for entry in matched}
@@ -56,23 +58,23 @@ class Toolbox:
             entry = Entry(TOOL, server, name, {"name": tool, "inputSchema": {"properties": {}}}, settings, name)
         if sees and not sees(entry):
             return self.road.resolve.unknown(kind, name, self.starter.caller).message
-        self.named[kind.noun, name] = entry
+        self.named[kind][name] = entry
         return None
 
     def _matching(self, pattern: str, agent: Definition) -> list[Entry]:
         caller = self.starter.caller
-        busy = {f"agents:{name}" for name in (*caller.via, agent.name)}
+        busy = {f"{SERVER}:{name}" for name in (*caller.via, agent.name)}
         entries = self.road.catalog.entries(TOOL, self.road.sees(caller))
         return [entry for entry in entries if fnmatchcase(entry.id, pattern) and entry.id not in busy]
 
     async def caller(
-        self, agent: Definition, others: Callable[[Entry], Definition | None], fallbacks: Mapping[str, Iterable[str]]
+        self, agent: Definition, others: Mapping[str, Definition], fallbacks: Mapping[str, Iterable[str]]
     ) -> Caller:
         """It reaches what it lists, the fallbacks of those, and what the agents that it lists need in their turn."""
         only, boxes = set[str](), [self]
         for box in boxes:
-            for entry in (*box.tools.values(), *box.named.values()):
-                if entry.id not in only and (other := others(entry)):
+            for entry in chain(box.tools.values(), *(named.values() for named in box.named.values())):
+                if entry.id not in only and entry.server == SERVER and (other := others.get(entry.key)):
                     boxes.append(inner := Toolbox(self.road, self.starter))
                     with suppress(UsageError):  # That agent says so itself, if it is called.
                         await inner.fill(other)

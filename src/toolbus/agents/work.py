@@ -1,16 +1,19 @@
 """An agent's work in one run: a workflow, or a strategy with a model."""
 
+import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from toolbus.agents.deciding import waiting
 from toolbus.agents.definition import Definition, Prompt
 from toolbus.agents.toolbox import Toolbox
 from toolbus.orchestration import templates
 from toolbus.orchestration.graph import Graph, checked, reviewed
-from toolbus.orchestration.learning import Learning
-from toolbus.orchestration.run import Run, RunFailed, StepFailed
+from toolbus.orchestration.models import Model
+from toolbus.orchestration.run import Paused, Run, RunFailed, StepFailed
 from toolbus.orchestration.walk import Walk, together
 from toolbus.protocol.endpoint import Request
 from toolbus.protocol.errors import McpError, UsageError, did_you_mean
@@ -20,14 +23,12 @@ from toolbus.protocol.schema import Schema
 from toolbus.protocol.wire import Json
 
 if TYPE_CHECKING:
-    from toolbus.orchestration.models import Choice
     from toolbus.orchestration.strategies import Strategies
 
 
 def check(agent: Definition, box: Toolbox, request: str, inputs: Json) -> None:
     """Raise a `UsageError` for what is sure to go wrong."""
-    named = {name: entry for (noun, name), entry in box.named.items() if noun == TOOL.noun}
-    problems = Graph(agent.workflow, _in_order(agent)).problems(named)
+    problems = Graph(agent.workflow, agent.in_order).problems(box.named[TOOL])
     ids = [step.id for step in agent.workflow]
     unknown = (id for id in templates.mentions(agent.output, "steps") if id not in ids)
     problems += [f"output: there is no step {id!r}.{did_you_mean(id, ids)}" for id in unknown]
@@ -48,13 +49,9 @@ def check(agent: Definition, box: Toolbox, request: str, inputs: Json) -> None:
         raise UsageError(f"{agent.name} cannot run. {' '.join(problems[:10])}")
 
 
-def _in_order(agent: Definition) -> bool:
-    return agent.orchestration.strategy != "parallel"
-
-
 def _prompt_arguments(prompt: Prompt, box: Toolbox, request: str, inputs: Json) -> dict[str, str]:
     """Those that are written, then inputs of the same name. If one that is required is left, it is the request."""
-    known = {each["name"]: each for each in box.named[PROMPT.noun, prompt.id].definition.get("arguments") or ()}
+    known = {each["name"]: each for each in box.named[PROMPT][prompt.id].definition.get("arguments") or ()}
     for name in prompt.arguments.keys() - known.keys():
         raise UsageError(f"The prompt {prompt.id} has no argument {name!r}.{did_you_mean(name, known)}")
     given = {name: inputs[name] for name in known if name in inputs}
@@ -68,44 +65,48 @@ def _prompt_arguments(prompt: Prompt, box: Toolbox, request: str, inputs: Json) 
 
 
 class Work:
-    def __init__(
-        self,
-        agent: Definition,
-        box: Toolbox,
-        run: Run,
-        learning: Learning,
-        connect: Callable[[], Awaitable[tuple["Choice", Any]]],
-    ) -> None:
-        self._agent, self._box, self.run, self._learning, self._connect = agent, box, run, learning, connect
-        self._schema = Schema(agent.output_schema) if agent.output_schema else None
-        self.plan: list[Json] | None = None
+    """`model` is called only if one turns out to be needed."""
 
-    async def output(self) -> Any:
+    def __init__(self, agent: Definition, box: Toolbox, run: Run, model: Callable[[], Awaitable[Model]]) -> None:
+        self._agent, self._box, self._run, self._model = agent, box, run, model
+        self._schema = Schema(agent.output_schema) if agent.output_schema else None
+
+    async def outcome(self) -> Json:
+        """Where the run gets to."""
+        run = self._run
+        try:
+            async with asyncio.timeout((run.ctx.deadline or 0) - time.monotonic()):
+                outcome = {"state": "done", "output": await self._output()}
+        except Paused:
+            outcome = {"state": "waiting", "waiting": waiting(run.journal)}
+        except TimeoutError:
+            outcome = {"state": "failed", "error": f"The time ran out. `budget.time` is {run.budget.time:g} seconds."}
+        except (RunFailed, UsageError) as error:
+            outcome = {"state": "failed", "error": str(error), "retry": getattr(error, "retry", ())}
+        return outcome | {"skipped": [{"step": key, "reason": why} for key, why in run.skipped.items()]}
+
+    async def _output(self) -> Any:
         if self._agent.steps is None:
-            strategies = await self._strategies()
-            output = await strategies.fulfil()
-            self.plan = strategies.plan
-            return output
+            return await (await self._strategies()).fulfil()
         try:
             return await self._workflow()
         except StepFailed as failure:
             if not self._agent.needs_model:
                 raise
-            approved = (step.tool for step in self._agent.workflow if step.approve)
-            self.run.guarded |= {self._box.named[TOOL.noun, name].id for name in approved}
+            self._run.guarded |= {self._box.named[TOOL][step.tool].id for step in self._agent.workflow if step.approve}
             return await (await self._strategies()).recover(failure)
 
     async def _workflow(self) -> Any:
-        agent, run = self._agent, self.run
-        ids = [self._box.named[TOOL.noun, step.tool].id for step in agent.workflow]
+        agent, run = self._agent, self._run
+        ids = [self._box.named[TOOL][step.tool].id for step in agent.workflow]
         written = [step | {"tool": id} for step, id in zip(agent.steps, ids, strict=True)]
-        graph = await reviewed(run, "@plan", written, partial(checked, run, in_order=_in_order(agent)))
+        graph = await reviewed(run, "@plan", written, partial(checked, run, in_order=agent.in_order))
         views = await Walk(run, graph).all()
         last: Json = next((views[step.id] for step in reversed(graph.steps) if not views[step.id]["skipped"]), {})
         output = last.get("data" if self._schema else "text", "")
         try:
             if agent.output is not None:
-                output = templates.render(agent.output, {"request": run.request, "inputs": run.inputs, "steps": views})
+                output = templates.render(agent.output, run.scope | {"steps": views})
         except templates.TemplateError as error:
             raise RunFailed(f"The steps have run, but not the output: {error}") from None
         if self._schema and (problems := self._schema.problems(output)):
@@ -113,25 +114,21 @@ class Work:
         return output
 
     async def _strategies(self) -> "Strategies":
-        context = await self._context()
-        choice, model = await self._connect()
+        run, context, model = self._run, await self._context(), await self._model()
         from toolbus.orchestration.strategies import Strategies
         from toolbus.orchestration.talk import Mind
 
-        mind = Mind(self.run, choice, model, self._schema)
-        scope = {"request": self.run.request, "inputs": self.run.inputs}
         try:
-            instructions = templates.as_text(templates.render(self._agent.instructions, scope, plain=True))
+            instructions = templates.as_text(templates.render(self._agent.instructions, run.scope, plain=True))
         except templates.TemplateError as error:
             raise RunFailed(f"instructions: {error}") from None
-        mind.brief([instructions, *context["prompts"]], context["resources"])
-        if self.run.how.learn:
-            await self._learning.of(self.run.ctx.caller.name)
-        return Strategies(mind, self._learning)
+        if run.learning:  # This brings the tools' reputations up to date.
+            await run.learning.of(run.ctx.caller.name)
+        return Strategies(Mind(run, model, [instructions, *context["prompts"]], context["resources"], self._schema))
 
     async def _context(self) -> Json:
         """The prompts and resources, as they were when the run first read them."""
-        agent, run = self._agent, self.run
+        agent, run = self._agent, self._run
         if (record := run.journal.open("@context", "note")).state != "done":
             prompts, resources = [""] * len(agent.prompts), dict.fromkeys(agent.context.resources, "")
 

@@ -9,19 +9,18 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
-from importlib import import_module
 from typing import Any
 
 import sqlalchemy as sa
 
-from toolbus.agents.runner import MAX_RUNS, PULSE, Attempt, Runner, _starter
+from toolbus.agents.runner import MAX_RUNS, PULSE, Attempt, Runner, starter
 from toolbus.orchestration.journal import Journal, Superseded
 from toolbus.orchestration.ledger import LEASE, executor_id, state_of
 from toolbus.protocol.endpoint import Caller, Context
 from toolbus.protocol.errors import McpError, UsageError
 from toolbus.protocol.wire import decode, encode
 from toolbus.store.database import StoreError
-from toolbus.store.run_tables import runs
+from toolbus.store.tables import runs
 
 MOST_RESCUES = 5  # A run that has outlived this many processes may be what ends them.
 QUEUE_AGAIN_AFTER = 10.0  # Seconds, doubling. DBOS gives nobody else what a dead worker took and never claimed.
@@ -32,7 +31,6 @@ _QUIET = 3 * PULSE  # Containers may share a host's name and not its processes, 
 
 class ClusterRunner(Runner):
     has_workers: Callable[[], bool]
-    _queue: Any = None
     _is_worker = _closing = False
 
     async def _carry(self, id: str, number: int) -> None:
@@ -47,17 +45,15 @@ class ClusterRunner(Runner):
             return await self._as(id, claimed, attempt, super()._carry)
         await self._follow(id, attempt)
 
-    async def _open_queue(self) -> Any:
-        module = await asyncio.to_thread(import_module, "toolbus.orchestration.queue")
-        self._queue = self._queue or module.RunQueue(self._store)
-        return self._queue
-
     async def _enqueue(self, id: str, number: int, resumer: Caller) -> None:
         if number > 1:  # The worker knows only what is in the store.
             task = decode((await self.ledger.find(id)).task)
-            task["caller"] = asdict(_starter(task["caller"], resumer))
+            task["caller"] = asdict(starter(task["caller"], resumer))
             await self._store.execute(runs.update().where(runs.c.id == id).values(task=encode(task)))
-        await asyncio.to_thread((await self._open_queue()).put, id, number)
+        await self._put(id, number)
+
+    async def _put(self, id: str, number: int) -> None:
+        await asyncio.to_thread((await self._durable()).put, id, number)
 
     async def _until_taken(self, id: str, number: int, attempt: Attempt) -> None:
         """Hold a queued run, for as long as there is a worker that might take it."""
@@ -68,7 +64,7 @@ class ClusterRunner(Runner):
                 await journal.save(seen=time.time())
                 if time.monotonic() - began > due:
                     due *= 2
-                    await asyncio.to_thread(self._queue.put, id, number)
+                    await self._put(id, number)
 
     async def _follow(self, id: str, attempt: Attempt) -> None:
         """Wait for a run that is elsewhere. Stopping it stops it there, but this node's own end does not."""
@@ -107,14 +103,13 @@ class ClusterRunner(Runner):
 
     async def take_work(self, concurrency: int) -> None:
         """From now on, take runs from the queue. An agent that one of them calls runs here too."""
-        self._is_worker, queue = True, await self._open_queue()
-        self._host = import_module("toolbus.orchestration.durable").Host(self._store, self.execute)
-        await asyncio.to_thread(queue.listen, self._host, concurrency)
+        self._is_worker = True
+        await asyncio.to_thread((await self._durable()).listen, concurrency)
 
     async def drain(self, seconds: float) -> None:
         """Take no more, and give the runs in hand their time."""
         self._closing = True
-        await asyncio.to_thread(self._queue.stop_listening, seconds)
+        await asyncio.to_thread((await self._durable()).stop_listening, seconds)
 
     async def rescue(self) -> None:
         """Go on with every run that has lost its process, until cancelled."""
@@ -148,5 +143,3 @@ class ClusterRunner(Runner):
             ours = runs.c.id.in_(ids), runs.c.state == "stopped", runs.c.executor == executor_id(os.getpid())
             with suppress(StoreError):
                 await self._store.execute(runs.update().where(*ours).values(state="running", outcome=None, **_NOBODY))
-        if self._queue:
-            self._queue.close()

@@ -1,6 +1,6 @@
 """An agent as a library."""
 
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -48,24 +48,22 @@ class Agent:
 
     async def run(self, request: str = "", inputs: Json | None = None, *, id: str | None = None) -> Outcome:
         """Run until it ends, or waits for a person."""
-        async with AsyncExitStack() as stack:
-            bus = await self._open(stack)
+        async with self._open() as bus:
             runner = bus.node.agents.runner
             id = await runner.start(Context(bus.caller), self.written, request, lambda _: inputs or {}, id)
             return await _outcome(bus, id)
 
     async def resume(self, id: str, verdict: str | None = None, **decision: Any) -> Outcome:
         """Go on with a run. With a verdict, the other arguments are those of the `decide` operation."""
-        async with AsyncExitStack() as stack:
-            bus = await self._open(stack)
+        async with self._open() as bus:
             if verdict:
                 await bus.operate("decide", id=id, verdict=verdict, **decision)
             else:
                 await bus.operate("resume", id=id)
             return await _outcome(bus, id)
 
-    async def _open(self, stack: AsyncExitStack) -> Bus:
-        return self.bus if isinstance(self.bus, Bus) else await stack.enter_async_context(Bus.from_config(self.bus))
+    def _open(self) -> AbstractAsyncContextManager[Bus]:
+        return nullcontext(self.bus) if isinstance(self.bus, Bus) else Bus.from_config(self.bus)
 
 
 async def _outcome(bus: Bus, id: str) -> Outcome:

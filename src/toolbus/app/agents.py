@@ -1,12 +1,13 @@
-"""Putting the configured agents on the bus, and keeping their files and their waiting runs in step with it."""
+"""Putting the configured agents on the bus, and keeping their waiting runs in step with it."""
 
 import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from toolbus.agents.settings import SERVER
 from toolbus.app.operations import operation
 from toolbus.app.runs import Runs
 from toolbus.app.settings import Config
@@ -21,24 +22,18 @@ from toolbus.protocol.wire import Json
 
 if TYPE_CHECKING:
     from toolbus.agents.definition import Definition
-    from toolbus.app.serving import Service
 
-SERVER = "agents"
 LONGEST_CALL = 86400
 _PATIENCE = 2.0  # Less than the pool's, or a list would go out without the agents.
 
 
 class Agents(Runs):
     configured: Mapping[str, "Definition"] = {}
-    _serving = False
-    _broken_edit: str | None = None
 
     async def apply(self, config: Config) -> None:
         self.node.extra_servers[SERVER] = self._server(config) if config.settings.agents else {}
         self.configured = next((each.options.agents for each in self.node.extra_servers[SERVER].values()), {})
-        if self.wake not in self.node.governance.on_decision:
-            self.node.governance.on_decision.append(self.wake)
-        self.fallbacks = equivalents(config.settings)
+        self.model, self.fallbacks = config.settings.model, equivalents(config.settings)
         if self.fallbacks:
             await self.learning.of(OWNER.name)
             self.node.stages.order = self.learning.order
@@ -54,7 +49,7 @@ class Agents(Runs):
             agent = read(file)
             if written.setdefault(agent["name"], agent) is not agent:
                 raise UsageError(f"{file}: another agent has the name {agent['name']!r}. Rename one.")
-        agents = {name: parse(each, "") for name, each in written.items()}
+        agents = {name: parse(each) for name, each in written.items()}
         endpoint = AgentServer(agents, written, lambda: self.runner, self._step_tools, self.node.listeners)
         patient: Json = {"call_timeout": LONGEST_CALL, "max_call_time": LONGEST_CALL}  # Each has its own budget.
         return {SERVER: ServerSettings(builtin="agents", options=endpoint, **patient)}
@@ -72,35 +67,6 @@ class Agents(Runs):
     def files(self) -> list[Path]:
         config = self.node.config
         return [config.folder / Path(file).expanduser() for file in config.settings.agents]
-
-    @property
-    def model(self) -> Any:
-        return self.node.config.settings.model
-
-    def agent_of(self, entry: Entry) -> "Definition | None":
-        return self.configured.get(entry.key) if entry.server == SERVER else None
-
-    async def serve(self, service: "Service") -> None:
-        """Take up edits to the agents' files."""
-        self._serving, saved = True, self._saved()
-        while True:
-            await asyncio.sleep(1)
-            if saved != (saved := self._saved()):
-                try:
-                    await self.node.reconfigure(self.node.config)
-                    self._broken_edit = None
-                except UsageError as error:
-                    self._broken_edit = f"An edit to an agent is not in force. {error}"
-
-    def _saved(self) -> list[float]:
-        return [file.stat().st_mtime if file.exists() else 0 for file in self.files]
-
-    async def report(self) -> Json:
-        return {"notes": [self._broken_edit]} if self._broken_edit else {}
-
-    async def close(self) -> None:
-        if "runner" in vars(self):
-            await self.runner.close()
 
     async def boost(self, caller: Caller, query: str) -> Mapping[str, float]:
         """What history says for each tool, for this caller's request."""
@@ -130,7 +96,7 @@ class Agents(Runs):
 
     async def wake(self) -> None:
         """An approver has spoken: let the runs that wait for one try again."""
-        if not self._serving:  # A command that is about to exit would only begin them.
+        if not self.node.service:  # A command that is about to exit would only begin them.
             return
         ledger = self.runner.ledger
         for run in await ledger.page(None, 200, state="waiting"):

@@ -44,6 +44,10 @@ class Runs(Part):
         runner.has_workers = self.node.cluster.has_workers
         return runner
 
+    async def close(self) -> None:
+        if "runner" in vars(self):
+            await self.runner.close()
+
     def _whose(self, ctx: Context) -> str | None:
         return None if self.node.operations.stands(ctx.caller, "owner") else ctx.caller.name
 

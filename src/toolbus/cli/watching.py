@@ -5,7 +5,7 @@ import sys
 
 from toolbus.cli.asking import line_for
 from toolbus.cli.reaching import Operate, Where
-from toolbus.cli.showing import note, say, show_output, summary, table
+from toolbus.cli.showing import exactly, note, say, show_output, summary, table
 from toolbus.orchestration.templates import as_text
 from toolbus.protocol.errors import McpError, UsageError
 from toolbus.protocol.wire import Json, decode, encode
@@ -55,7 +55,7 @@ async def _decision(asked: Json) -> Json | None:
 def _show_question(asked: Json) -> None:
     note(f"{asked['step']}: {asked['why']}")
     for each in asked["arguments"] if asked["question"] == "plan" else [asked["arguments"]]:
-        note(f"  {asked['tool'] or ''} {encode(each).decode()}")
+        note(exactly(f"  {asked['tool'] or ''} {encode(each).decode()}"))
 
 
 def _took(timed: Json) -> str:

@@ -9,7 +9,7 @@ from pydantic_ai.direct import model_request
 from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.tools import ToolDefinition
 
-from toolbus.orchestration.models import Choice
+from toolbus.orchestration.models import Model
 from toolbus.orchestration.run import RunFailed
 from toolbus.orchestration.templates import as_text
 from toolbus.protocol.wire import Json
@@ -29,23 +29,23 @@ _FIXES = {  # The first that fits.
 }
 
 
-async def consult(choice: Choice, model: Any, messages: list[Any], offers: Sequence[Json], trace: str | None) -> Any:
-    parameters = ModelRequestParameters(function_tools=[_tool(each, choice) for each in offers])
+async def consult(model: Model, messages: list[Any], offers: Sequence[Json], trace: str | None) -> Any:
+    parameters = ModelRequestParameters(function_tools=[_tool(each, model) for each in offers])
     try:
-        with activity.model_call(model.system, model.model_name, trace) as span:
+        with activity.model_call(model.api.system, model.api.model_name, trace) as span:
             said = await model_request(
-                model, messages, model_settings=_settings(choice), model_request_parameters=parameters
+                model.api, messages, model_settings=_settings(model), model_request_parameters=parameters
             )
             activity.used(span, said.usage.input_tokens, said.usage.output_tokens)
             return said
     except Exception as error:  # Servers that are only nearly compatible break the client in many ways.
-        raise RunFailed(f"The model {choice} gave no usable reply: {_explained(error, choice.key)}") from None
+        raise RunFailed(f"The model {model} gave no usable reply: {_explained(error, model.key)}") from None
 
 
-def _settings(choice: Choice) -> Any:
-    chosen = {key: getattr(choice.settings, key) for key in ("temperature", "max_tokens", "timeout")}
+def _settings(model: Model) -> Any:
+    chosen = {key: getattr(model.settings, key) for key in ("temperature", "max_tokens", "timeout")}
     settings = {key: value for key, value in chosen.items() if value is not None}
-    if choice.provider == "anthropic":
+    if model.provider == "anthropic":
         if "temperature" in settings:  # Later versions of the API refuse it.
             settings["extra_headers"] = {"anthropic-version": "2023-06-01"}
         return settings
@@ -53,19 +53,19 @@ def _settings(choice: Choice) -> Any:
 
     body: Json = {"tool_choice": omit}  # It would be the default, and some servers refuse the key.
     # OpenAI's models need the newer name for this, which DeepSeek and Ollama ignore.
-    if "max_tokens" in settings and not (choice.is_openais or re.match(r"gpt-\d|o\d", choice.name)):
+    if "max_tokens" in settings and not (model.is_openais or re.match(r"gpt-\d|o\d", model.name)):
         body["max_tokens"] = settings.pop("max_tokens")
     return settings | {"extra_body": body}
 
 
-def _tool(offer: Json, choice: Choice) -> ToolDefinition:
+def _tool(offer: Json, model: Model) -> ToolDefinition:
     """One schema that the API refuses fails the whole request, so such parts go in the description instead."""
     schema, about = _with_items(offer["inputSchema"]), offer["description"]
     aside = {key: schema.pop(key) for key in _NOT_AT_THE_ROOT if key in schema}
     known = schema.get("properties", {})
     for branch in (each for key in ("anyOf", "oneOf", "allOf") for each in aside.get(key, ())):
         known = branch.get("properties", {}) | known if isinstance(branch, dict) else known
-    if choice.provider == "anthropic" and (odd := [key for key in known if not _ANTHROPIC_ARGUMENT.fullmatch(key)]):
+    if model.provider == "anthropic" and (odd := [key for key in known if not _ANTHROPIC_ARGUMENT.fullmatch(key)]):
         aside |= {"properties": {key: known.pop(key) for key in odd}, "required": schema.get("required", [])}
         schema["required"] = [key for key in aside["required"] if key not in odd]
     if aside:

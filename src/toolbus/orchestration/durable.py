@@ -10,22 +10,26 @@ import contextvars
 import json
 import os
 import sqlite3
+import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
 from datetime import UTC, datetime
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from dbos import DBOS, DBOSConfig, Serializer, SetWorkflowID
+import sqlalchemy as sa
+from dbos import DBOS, DBOSClient, DBOSConfig, EnqueueOptions, Serializer, SetWorkflowID, error
 
 from toolbus.orchestration.ledger import KEPT_FOR, executor_id
+from toolbus.protocol.errors import Unavailable
+from toolbus.server.kit.threads import Threads
 from toolbus.store.database import Store
 
 VERSION = "1"  # Unless it is pinned, any edit to the code strands the runs that are queued.
-queues: list[str] = []  # Those that this process takes work from.
+QUEUE = "runs"
+_LOOK_EVERY = 0.1
 _hosts: dict[int, "Host"] = {}
 _launching = threading.Lock()
 _database: list[str] = []
@@ -49,7 +53,7 @@ def _connect(file: str) -> sqlite3.Connection:
     return connection
 
 
-def launch(store: Store) -> None:
+def _launch(store: Store, queues: list[str]) -> None:
     """Start DBOS on the store's PostgreSQL, or on a SQLite file beside the store's."""
     url = store.engine.url
     if store.engine.name == "sqlite":
@@ -86,24 +90,26 @@ def attempt(run: str, number: int, host: int = 0) -> None:
 
 
 class Host:
-    """One bus's use of DBOS."""
+    """One bus's use of DBOS. The methods that are not async may block."""
 
     def __init__(self, store: Store, execute: Callable[[str, int], Coroutine[Any, Any, None]]) -> None:
         self._store, self.execute, self.loop = store, execute, asyncio.get_running_loop()
+        # Daemons, since DBOS waits without end for a database that is away. The runner limits how many there are.
+        self._threads = Threads("toolbus-run", sys.maxsize)
 
-    def open(self) -> None:
+    def _open(self, *queues: str) -> None:
         with _launching:
             if not _hosts:
-                launch(self._store)
+                _launch(self._store, list(queues))
             _hosts[id(self)] = self
 
     async def carry(self, run: str, number: int) -> None:
         def work() -> None:
-            self.open()
+            self._open()
             with SetWorkflowID(f"{run}#{number}.{os.urandom(4).hex()}"):
                 attempt(run, number, id(self))
 
-        await _aside(work)
+        await self._threads.run(work)
 
     async def prune(self) -> None:
         def work() -> None:
@@ -111,22 +117,28 @@ class Host:
             if old := DBOS.list_workflows(end_time=before, limit=10_000, load_input=False, load_output=False):
                 DBOS.delete_workflows([each.workflow_id for each in old])
 
-        await _aside(work)
+        await self._threads.run(work)
+
+    @cached_property
+    def _client(self) -> DBOSClient:
+        engine = self._store.engine  # It only borrows this, so it has nothing to close.
+        return DBOSClient(system_database_engine=engine, serializer=AsJson(), lazy=True, retry_connection_errors=False)
+
+    def put(self, run: str, number: int) -> None:
+        """Queue an attempt for a worker."""
+        options = EnqueueOptions(queue_name=QUEUE, workflow_name="attempt", app_version=VERSION)
+        try:
+            self._client.enqueue(options, run, number)
+        except (error.DBOSException, sa.exc.SQLAlchemyError) as cause:
+            raise Unavailable("The queue of runs cannot be written.") from cause
+
+    def listen(self, concurrency: int) -> None:
+        self._open(QUEUE)
+        # DBOS keeps these settings with the queue, so they hold for every worker.
+        DBOS.register_queue(QUEUE, worker_concurrency=concurrency, polling_interval_sec=_LOOK_EVERY)
+
+    def stop_listening(self, drain: float) -> None:
+        DBOS.destroy(workflow_completion_timeout_sec=round(drain))
 
     def close(self) -> None:
         _hosts.pop(id(self), None)
-
-
-async def _aside(work: Callable[[], None]) -> None:
-    """DBOS waits without end for a database that is away, and a pool's thread would keep the process from exiting."""
-    (ended := Future[None]()).set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            work()
-            ended.set_result(None)
-        except BaseException as error:
-            ended.set_exception(error)
-
-    threading.Thread(target=run, name="toolbus-run", daemon=True).start()
-    await asyncio.wrap_future(ended)

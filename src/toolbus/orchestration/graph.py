@@ -21,6 +21,7 @@ class Graph:
     steps: Sequence[Step]
     in_order: bool = False  # Whether a step without `needs` follows the one before it.
     plain: bool = False  # Whether a model wrote its templates.
+    filled: bool = False  # Whether a model will give each step its arguments.
     prefix: str = ""  # Of its keys in the journal.
     reads: dict[str, list[str]] = field(init=False)
     needs: dict[str, list[str]] = field(init=False)
@@ -33,8 +34,8 @@ class Graph:
             written = before if step.needs is None else step.needs
             self.needs[step.id] = list(dict.fromkeys([*written, *self.reads[step.id]]))
 
-    def problems(self, tools: dict[str, Entry] | None = None) -> list[str]:
-        """What is wrong with its shape and, given the tools, with its calls."""
+    def problems(self, tools: dict[str, Entry]) -> list[str]:
+        """What is wrong with its shape and with its calls."""
         ids = [step.id for step in self.steps]
         found = [f"Two steps have the id {id!r}." for id in self.needs if ids.count(id) > 1]
         for step in self.steps:
@@ -45,7 +46,7 @@ class Graph:
             found.append(f"These steps need each other: {' -> '.join(error.args[1])}.")
         return found
 
-    def _problems(self, step: Step, tools: dict[str, Entry] | None) -> Iterator[str]:
+    def _problems(self, step: Step, tools: dict[str, Entry]) -> Iterator[str]:
         try:
             templates.check_step(step, self.plain)
         except TemplateError as error:
@@ -53,11 +54,9 @@ class Graph:
         for id in self.needs[step.id]:
             if id not in self.needs:
                 yield f"there is no step {id!r}.{did_you_mean(id, self.needs)}"
-        if tools is None:
-            return
         if step.tool not in tools:
             yield f"there is no tool {step.tool[:200]!r}.{did_you_mean(step.tool, tools)}"
-        elif schema := tools[step.tool].schema:
+        elif not self.filled and (schema := tools[step.tool].schema):
             yield from self._misfits(step.arguments, schema)
 
     def _misfits(self, arguments: Json, schema: Schema) -> Iterator[str]:
@@ -71,15 +70,15 @@ class Graph:
                 yield problem
 
 
-def checked(run: Run, written: Any, *, filled: bool = False, **how: Any) -> Graph:
-    """Steps as a graph over the run's tools, or a `UsageError`. If they will be `filled`, arguments are not judged."""
+def checked(run: Run, written: Any, **how: Any) -> Graph:
+    """Steps as a graph over the run's tools, or a `UsageError`."""
     steps = [replace(step, tool=each.id) if (each := run.tool(step.tool)) else step for step in steps_from(written)]
     graph = Graph(steps, **how)
-    problems = graph.problems(None if filled else run.tools)
+    problems = graph.problems(run.tools)
     if graph.plain:  # A person's inputs may be optional.
         used = mentions([templates_of(step) for step in steps], "inputs", plain=True)
         problems += [f"There is no input {name!r}." for name in used if name not in run.inputs]
-    if problems := problems or [f"There is no tool {step.tool!r}." for step in steps if step.tool not in run.tools]:
+    if problems:
         raise UsageError(" ".join(problems[:10]))
     return graph
 

@@ -16,7 +16,7 @@ from toolbus.protocol.results import Result
 from toolbus.protocol.tasks import unwatched
 from toolbus.protocol.wire import Json, decode, encode
 from toolbus.store.database import Store
-from toolbus.store.run_tables import run_records, runs
+from toolbus.store.tables import run_records, runs
 
 # `ready` has a person's yes. `dropped` was not reached before its graph failed.
 State = Literal["pending", "waiting", "ready", "running", "done", "failed", "skipped", "dropped"]
@@ -77,6 +77,11 @@ class Journal:
         self.records = {record.key: record for record in sorted(records, key=lambda record: record.position)}
         self._revision = max((row.revision for row in rows), default=0)
 
+    @property
+    def tokens(self) -> list[int]:
+        """The whole run's, in and out."""
+        return [sum(record.tokens[side] for record in self.records.values()) for side in (0, 1)]
+
     def open(self, key: str, kind: Any, **facts: Any) -> Record:
         """The record with this key, which is made with these facts if it is new."""
         if key not in self.records:
@@ -95,19 +100,16 @@ class Journal:
 
     async def save(self, **changes: Any) -> None:
         """Write what has changed, and any changes to the run's row, in one transaction."""
-        await asyncio.shield(self._start(changes))  # Saves stay in order even when their callers are cancelled.
+        await asyncio.shield(unwatched(self._save(changes)))  # Saves stay in order even if callers are cancelled.
 
     def save_soon(self, delay: float = 0.001) -> None:
         """Usually the next step's save takes these changes along. This is for when there is none, or not yet."""
 
         def begin() -> None:
             if self._unsaved:  # If this fails, so does the next save that is awaited.
-                self._background = self._start({})
+                self._background = unwatched(self._save({}))
 
         asyncio.get_running_loop().call_later(delay, begin)
-
-    def _start(self, changes: Json) -> asyncio.Task[None]:
-        return unwatched(self._save(changes))
 
     async def _save(self, changes: Json) -> None:
         async with self._saving:

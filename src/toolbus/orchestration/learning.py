@@ -20,7 +20,7 @@ from toolbus.bus.fallback import ANSWERED_BY
 from toolbus.orchestration.lessons import History, Lesson, terms_of
 from toolbus.protocol.wire import Json, decode, encode
 from toolbus.store.database import Store
-from toolbus.store.run_tables import lessons, reputations
+from toolbus.store.tables import lessons, reputations
 
 if TYPE_CHECKING:
     from toolbus.orchestration.run import Run
@@ -103,22 +103,22 @@ class Learning:
         }
         return [next(ranked[kind]) for kind in kinds]
 
-    async def learn_from(self, run: "Run", ended_well: bool, plan: list[Json] | None) -> None:
-        calls: list[tuple[str, bool, float]] = []
+    async def learn_from(self, run: "Run", ended_well: bool) -> None:
+        calls: list[tuple[str, bool, float]] = []  # Each one's tool, whether it failed, and its seconds.
         for call in (call for call in run.calls if call.outcome in _TELLING):
             seconds = (call.ended or 0) - (call.started or 0)
             stand_in = (call.result.get("_meta") or {}).get(ANSWERED_BY)
             calls += [(str(call.tool), True, seconds)] if stand_in else []
             calls.append((str(stand_in or call.tool), call.outcome != "ok", seconds))
         tools = [tool for tool, _ in groupby(str(step.tool) for step in run.steps() if step.state == "done")][:100]
+        plan = run.plan if len(encode(run.plan)) <= MAX_PLAN else None
         lesson = Lesson(run.request[:500], tools, terms_of(run.request), plan) if ended_well and tools else None
         if calls or lesson:
-            await self.learn(run.ctx.caller.name, calls, lesson)
+            await self._keep(run.ctx.caller.name, calls, lesson)
         if run.fallbacks:  # The road asks for their order without waiting.
             await self.of(run.ctx.caller.name)
 
-    async def learn(self, caller: str, calls: Sequence[tuple[str, bool, float]], lesson: Lesson | None) -> None:
-        """Take in a run: each call's tool, whether it failed and its seconds; and its lesson, if it ended well."""
+    async def _keep(self, caller: str, calls: Sequence[tuple[str, bool, float]], lesson: Lesson | None) -> None:
         now = time.time()
         rows = [
             {"tool": tool, "calls": 1, "failures": WEIGHT * failed, "seconds": seconds, "at": now}
@@ -129,9 +129,8 @@ class Learning:
             if rows:
                 connection.execute(self._rate, rows)
             if lesson:
-                kept = asdict(lesson) | ({"plan": None} if len(encode(lesson.plan)) > MAX_PLAN else {})
                 add = self._store.insert(lessons).on_conflict_do_nothing()
-                connection.execute(add, {"caller": caller, "at": now, "lesson": encode(kept)})
+                connection.execute(add, {"caller": caller, "at": now, "lesson": encode(asdict(lesson))})
                 connection.execute(_TRIM, {"who": caller, "most": MAX_LESSONS})
 
         await self._store.write(work)

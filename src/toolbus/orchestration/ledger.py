@@ -6,14 +6,13 @@ import time
 from functools import cache
 from typing import Any
 
-import psutil
 import sqlalchemy as sa
 
 from toolbus.connections.processes import birth
 from toolbus.protocol.errors import UsageError, not_found
 from toolbus.protocol.wire import Json, decode, encode
 from toolbus.store.database import Store
-from toolbus.store.run_tables import run_records, runs
+from toolbus.store.tables import run_records, runs
 
 LEASE = 30  # Seconds of silence after which an executor on another machine counts as dead.
 KEPT_FOR = 90 * 86400
@@ -24,7 +23,7 @@ _BRIEF = [column for column in runs.c if column.name not in ("task", "outcome")]
 @cache
 def executor_id(pid: int) -> str:
     """A process's name, which no later process has."""
-    return f"{socket.gethostname()}/{pid}/{psutil.Process(pid).create_time():.0f}"
+    return f"{socket.gethostname()}/{pid}/{birth(pid):.0f}"
 
 
 def state_of(row: Any) -> str:
@@ -61,11 +60,13 @@ class Ledger:
         except sa.exc.IntegrityError:
             raise UsageError(f"There is a run {id!r} already. Choose another id, or: toolbus resume {id}") from None
 
+    async def get(self, id: str, caller: str | None = None) -> Any:
+        return next(iter(await self._store.rows(_whose(sa.select(runs), caller).where(runs.c.id == id))), None)
+
     async def find(self, id: str, caller: str | None = None) -> Any:
-        rows = await self._store.rows(_whose(sa.select(runs), caller).where(runs.c.id == id))
-        if not rows:
-            raise not_found("run", id, [each["id"] for each in await self.page(caller, 200)])
-        return rows[0]
+        if row := await self.get(id, caller):
+            return row
+        raise not_found("run", id, [each["id"] for each in await self.page(caller, 200)])
 
     async def claim(self, row: Any) -> int:
         """Take a run for this process, and return the attempt's number. Of two that try at once, one is refused."""
@@ -90,14 +91,19 @@ class Ledger:
         return await self._store.write(work)
 
     async def page(
-        self, caller: str | None, limit: int, before: float | None = None, **filters: str | None
+        self,
+        caller: str | None,
+        limit: int,
+        before: float | None = None,
+        agent: str | None = None,
+        state: str | None = None,
     ) -> list[Json]:
         query = _whose(sa.select(*_BRIEF), caller).order_by(runs.c.started.desc()).limit(limit)
         if before is not None:
             query = query.where(runs.c.started < before)
-        if agent := filters.get("agent"):
+        if agent:
             query = query.where(runs.c.agent == agent)
-        if state := filters.get("state"):
+        if state:
             query = query.where(runs.c.state.in_([state, "running"] if state == "stopped" else [state]))
         return [each for each in map(_brief, await self._store.rows(query)) if state in (None, each["state"])]
 

@@ -31,12 +31,11 @@ class History:
         self.checked = -math.inf
 
     def add(self, at: float, lesson: Lesson) -> None:
-        if at not in self.lessons:
-            self.lessons[at] = lesson
-            for term in lesson.terms:
-                self._holding[term].add(at)
-            for first, then in _pairs(lesson):
-                self.follows[first][then] += 1
+        self.lessons[at] = lesson
+        for term in lesson.terms:
+            self._holding[term].add(at)
+        for first, then in _pairs(lesson):
+            self.follows[first][then] += 1
 
     def drop(self, at: float) -> None:
         lesson = self.lessons.pop(at)

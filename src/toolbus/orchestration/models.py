@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -27,7 +28,7 @@ _NO_MODEL = (
 
 
 @dataclass(frozen=True)
-class Choice:
+class Model:
     """A model, with nothing left to look up."""
 
     provider: str
@@ -40,11 +41,29 @@ class Choice:
     def is_openais(self) -> bool:
         return self.provider == "openai" and self.url == _PROVIDERS["openai"][2]
 
+    @cached_property
+    def api(self) -> Any:
+        """It as pydantic-ai has it."""
+        if self.provider == "anthropic":
+            try:
+                from pydantic_ai.models.anthropic import AnthropicModel
+                from pydantic_ai.providers.anthropic import AnthropicProvider
+            except ImportError:
+                raise UsageError("Anthropic's models need an extra: install toolbus[anthropic].") from None
+            return AnthropicModel(self.name, provider=AnthropicProvider(base_url=self.url, api_key=self.key))
+        from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+        from pydantic_ai.providers.ollama import OllamaProvider
+        from pydantic_ai.providers.openai import OpenAIProvider
+
+        provider = (OllamaProvider if self.provider == "ollama" else OpenAIProvider)(self.url, self.key)
+        # Compatible servers have Chat Completions; few have OpenAI's newer interface.
+        return (OpenAIResponsesModel if self.is_openais else OpenAIChatModel)(self.name, provider=provider)
+
     def __str__(self) -> str:
         return f"{self.provider}:{self.name} at {urlsplit(self.url).netloc.rpartition('@')[2]}"
 
 
-def choose(model: str | ModelSettings | None, environ: Mapping[str, str]) -> Choice:
+def choose(model: str | ModelSettings | None, environ: Mapping[str, str]) -> Model:
     if not model:
         raise UsageError(_NO_MODEL)
     settings = ModelSettings(model) if isinstance(model, str) else model
@@ -72,7 +91,7 @@ def choose(model: str | ModelSettings | None, environ: Mapping[str, str]) -> Cho
         raise UsageError(
             f"The model {settings.name!r} needs a key. Set {'`api_key`' if settings.url else key_variable}."
         )
-    return Choice(provider, name, url, key or "none", settings)
+    return Model(provider, name, url, key or "none", settings)
 
 
 def _expanded(text: str | None, environ: Mapping[str, str]) -> Any:
@@ -83,33 +102,16 @@ def _expanded(text: str | None, environ: Mapping[str, str]) -> Any:
 
 
 class Models:
-    """The clients that one bus keeps open."""
+    """The models whose clients one bus keeps open."""
 
     def __init__(self) -> None:
-        self._open: dict[Choice, Any] = {}
+        self._open: dict[Model, Model] = {}
 
-    async def get(self, choice: Choice) -> Any:
-        if choice not in self._open:  # The first import takes a second, during which the bus must go on serving.
-            self._open.setdefault(choice, await asyncio.to_thread(_connect, choice))
-        return self._open[choice]
+    async def open(self, model: Model) -> Model:
+        if model not in self._open:  # The first import takes a second, during which the bus must go on serving.
+            await asyncio.to_thread(lambda: model.api)
+        return self._open.setdefault(model, model)
 
     async def close(self) -> None:
-        for model in self._open.values():
-            await model.client.close()
-
-
-def _connect(choice: Choice) -> Any:
-    if choice.provider == "anthropic":
-        try:
-            from pydantic_ai.models.anthropic import AnthropicModel
-            from pydantic_ai.providers.anthropic import AnthropicProvider
-        except ImportError:
-            raise UsageError("Anthropic's models need an extra: install toolbus[anthropic].") from None
-        return AnthropicModel(choice.name, provider=AnthropicProvider(base_url=choice.url, api_key=choice.key))
-    from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
-    from pydantic_ai.providers.ollama import OllamaProvider
-    from pydantic_ai.providers.openai import OpenAIProvider
-
-    provider = (OllamaProvider if choice.provider == "ollama" else OpenAIProvider)(choice.url, choice.key)
-    # Compatible servers have Chat Completions; few have OpenAI's newer interface.
-    return (OpenAIResponsesModel if choice.is_openais else OpenAIChatModel)(choice.name, provider=provider)
+        for model in self._open:
+            await model.api.client.close()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from toolbus.protocol.errors import did_you_mean
+from toolbus.protocol.schema import Schema
 from toolbus.protocol.wire import Json, decode
 
 _JSON = re.compile(r"(?:```\w*|<tool_call>)\s*(\{.*?)(?:```|</tool_call>|\Z)|(?:\A|[:：\n]) *(\{.*)", re.DOTALL)
@@ -33,6 +34,16 @@ class Call:
         if not isinstance(arguments, dict):
             raise Mistake("The arguments must be a JSON object.")
         return arguments
+
+
+def offer(name: str, description: str, properties: Json, *optional: str) -> Json:
+    """One of our own tools, which the model uses to tell us something."""
+    schema = {
+        "type": "object",
+        "properties": properties,
+        "required": [key for key in properties if key not in optional],
+    }
+    return {"name": name, "description": description, "inputSchema": schema}
 
 
 def without_thoughts(text: str) -> str:
@@ -76,3 +87,31 @@ def arguments_for(name: str, said: Call | str, *other_names: str) -> Json:
 def unknown_tool(name: str, known: list[str]) -> Mistake:
     hint = did_you_mean(name, known) or (f" You may call: {', '.join(known[:30])}." if known else " Reply in words.")
     return Mistake(f"There is no tool {name[:100]!r} here.{hint}")
+
+
+class Answer:
+    """How the model ends a run: in words or, given an output schema, with a value that fits it."""
+
+    NAME = "final_answer"
+
+    def __init__(self, schema: Schema | None) -> None:
+        self._schema, self.offers = schema, []
+        self._wrapped = schema is not None and schema.source.get("type") != "object"
+        if schema:
+            tool = offer(self.NAME, "Give the final answer.", {"answer": schema.source})
+            # References start from the root, which is now the wrapper.
+            tool["inputSchema"] |= {key: schema.source[key] for key in schema.source.keys() & {"$defs", "definitions"}}
+            self.offers = [tool if self._wrapped else tool | {"inputSchema": schema.source}]
+
+    def accept(self, said: Call | str) -> Any:
+        if self._schema is None:
+            if isinstance(said, Call):
+                raise unknown_tool(said.name, [])
+            if not said:
+                raise Mistake("The reply was empty.")
+            return said
+        value: Any = arguments_for(self.NAME, said)
+        value = value.get("answer") if self._wrapped else value
+        if problems := self._schema.problems(value):
+            raise Mistake(f"The answer does not fit its schema: {'; '.join(problems)}")
+        return value

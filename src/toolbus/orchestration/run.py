@@ -13,6 +13,7 @@ from toolbus.bus.road import Road
 from toolbus.bus.settings import Fallback
 from toolbus.catalog.entry import Entry
 from toolbus.orchestration.journal import Journal, Question, Record
+from toolbus.orchestration.learning import Learning
 from toolbus.orchestration.settings import Budget, OnError, Orchestration
 from toolbus.protocol.endpoint import Channel, Context, Request
 from toolbus.protocol.errors import McpError
@@ -55,6 +56,8 @@ class Run:
     how: Orchestration
     budget: Budget
     on_error: OnError
+    learning: Learning | None  # None if the agent neither uses nor adds to it.
+    plan: list[Json] | None = None  # The model's first, if it worked.
     skipped: dict[str, str] = field(default_factory=dict)  # Why, by key.
     calls: list[Record] = field(default_factory=list)  # Those that this attempt made.
     guarded: set[str] = field(default_factory=set)  # Tools that a model may call only with a person's yes.
@@ -64,6 +67,11 @@ class Run:
         self._reached: set[str] = set()
         self._turns = asyncio.Semaphore(self.how.concurrency)
         self._spent = sum(each.started is not None for each in self.journal.records.values() if each.kind == "step")
+
+    @property
+    def scope(self) -> Json:
+        """What every template sees."""
+        return {"request": self.request, "inputs": self.inputs}
 
     @cached_property
     def _by_wire(self) -> dict[str, Entry]:
@@ -152,16 +160,13 @@ class Run:
 
         Nor may it get around a person's no, or repeat a write whose reply was lost.
         """
+        self._written = {}
         for each in self.steps():
-            entry = self.tool(str(each.tool))
+            entry = self.tool(tool := str(each.tool))
             if each.outcome == "rejected" or (each.outcome == "unknown" and not (entry and _repeatable(entry))):
-                self.guarded.add(str(each.tool))
-        writes = (each for each in self.steps() if each.outcome == "ok")
-        self._written = {
-            signature(str(each.tool), each.arguments): each
-            for each in writes
-            if not ((entry := self.tool(str(each.tool))) and entry.read_only)
-        }
+                self.guarded.add(tool)
+            elif each.outcome == "ok" and not (entry and entry.read_only):
+                self._written[signature(tool, each.arguments)] = each
 
 
 def signature(tool: str, arguments: Json) -> bytes:

@@ -5,10 +5,9 @@ from itertools import zip_longest
 
 from toolbus.catalog.entry import Entry
 from toolbus.orchestration.consulting import also_fitting
-from toolbus.orchestration.learning import Learning
-from toolbus.orchestration.replies import Call, Mistake, arguments_for
-from toolbus.orchestration.run import Run, StepFailed
-from toolbus.orchestration.talk import Mind, Talk, offer
+from toolbus.orchestration.replies import Call, Mistake, arguments_for, offer
+from toolbus.orchestration.run import StepFailed
+from toolbus.orchestration.talk import Mind, Talk
 from toolbus.protocol.wire import Json
 
 MAX_NEEDS = 8
@@ -28,8 +27,8 @@ def needs_in(said: Call | str) -> list[str]:
 
 
 class Selection:
-    def __init__(self, mind: Mind, learning: Learning) -> None:
-        self._mind, self._run, self._learning = mind, mind.run, learning
+    def __init__(self, mind: Mind) -> None:
+        self._mind, self._run = mind, mind.run
         self.partial = len(mind.run.tools) > mind.run.how.max_tools  # Whether there are more than it is shown.
         self.chosen: dict[str, Entry] = {}
 
@@ -58,14 +57,15 @@ class Selection:
 
     async def _choose(self, key: str, needs: Sequence[str]) -> list[str]:
         run = self._run
-        down = {entry.server for entry in run.tools.values()} - _healthy(run)
+        healthy = {name for name, upstream in run.road.pool.servers.items() if upstream.healthy}
+        down = {entry.server for entry in run.tools.values()} - healthy
         ids = [id for id, entry in run.tools.items() if entry.server not in down]
         if down:
             run.journal.decide(key, "pass over", f"Not healthy: {', '.join(sorted(down))}.")
         if self.partial:
             ids = await self._search(needs, set(ids))
-        if run.how.learn:
-            ids = self._learning.rank_equivalents(ids, run.fallbacks)
+        if run.learning:
+            ids = run.learning.rank_equivalents(ids, run.fallbacks)
         why = f"For {'; '.join(filter(None, needs))[:500]}: " if self.partial else ""
         run.journal.decide(key, "choose tools", why + (", ".join(ids) or "none"))
         return ids
@@ -73,25 +73,19 @@ class Selection:
     async def _search(self, needs: Sequence[str], allowed: set[str]) -> list[str]:
         run, most, rankings = self._run, self._run.how.max_tools, []
         for need in needs:
-            boost = await self._learning.boost(run.ctx.caller.name, need) if run.how.learn else None
+            boost = await run.learning.boost(run.ctx.caller.name, need) if run.learning else None
             found = await run.road.catalog.search(need, most, lambda entry: entry.id in allowed, boost)
             rankings.append([entry.id for entry, _ in found])
         ids = list(dict.fromkeys(id for rank in zip_longest(*rankings) for id in rank if id))
-        history = await self._learning.of(run.ctx.caller.name)
-        after = [history.usually_after(id) for id in ids[: len(needs)]] if run.how.learn else []
-        return list(dict.fromkeys([*ids[: len(needs)], *(id for id in after if id in allowed), *ids]))[:most]
-
-    def offers(self) -> list[Json]:
-        return [self.offer(entry) for entry in self.chosen.values()]
+        if run.learning:
+            history, best = await run.learning.of(run.ctx.caller.name), ids[: len(needs)]
+            ids = list(dict.fromkeys([*best, *(id for id in map(history.usually_after, best) if id in allowed), *ids]))
+        return ids[:most]
 
     def offer(self, entry: Entry) -> Json:
         about = str(entry.definition.get("description") or "")[:2000]
-        about += self._learning.warning(entry.id) if self._run.how.learn else ""
+        about += self._run.learning.warning(entry.id) if self._run.learning else ""
         schema = entry.definition["inputSchema"]
         if entry.schema is None:  # No API takes a schema that is not valid.
             about, schema = about + also_fitting(schema), {"type": "object", "additionalProperties": True}
         return {"name": entry.wire, "description": about, "inputSchema": schema}
-
-
-def _healthy(run: Run) -> set[str]:
-    return {name for name, upstream in run.road.pool.servers.items() if upstream.healthy}

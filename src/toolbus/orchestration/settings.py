@@ -43,16 +43,16 @@ class Step:
             raise ValueError(f"the id {self.id[:80]!r} must be 1 to 64 letters, digits, _ or -.")
 
 
-def steps_from(data: Any, at: str = "steps") -> tuple[Step, ...]:
+def steps_from(data: Any) -> tuple[Step, ...]:
     if not isinstance(data, list) or len(data) > MAX_STEPS or not all(isinstance(each, dict) for each in data):
-        raise UsageError(f"{at}: expected a list of up to {MAX_STEPS} steps, as in [{{id: a, tool: s:t}}].")
+        raise UsageError(f"steps: expected a list of up to {MAX_STEPS} steps, as in [{{id: a, tool: s:t}}].")
     steps, keys = [], ["with" if each.name == "arguments" else each.name for each in fields(Step)]
     for index, written in enumerate(data):
         step = {"id": f"step{index + 1}"} | {"with" if key == "arguments" else key: written[key] for key in written}
         for key in step.keys() - keys:
-            raise UsageError(f"{at}[{index}]: {unknown_key(key, keys)}")
-        step["arguments"] = build(dict[str, Any], step.pop("with", None), "", f"{at}[{index}].with")
-        steps.append(build(Step, step, "", f"{at}[{index}]"))
+            raise UsageError(f"steps[{index}]: {unknown_key(key, keys)}")
+        step["arguments"] = build(dict[str, Any], step.pop("with", None), "", f"steps[{index}].with")
+        steps.append(build(Step, step, "", f"steps[{index}]"))
     return tuple(steps)
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from toolbus.catalog.entry import Entry
 from toolbus.orchestration.journal import Record
-from toolbus.orchestration.replies import Call, Mistake, calls_in, unknown_tool
+from toolbus.orchestration.replies import Answer, Call, Mistake, calls_in, unknown_tool
 from toolbus.orchestration.run import RunFailed, signature
 from toolbus.orchestration.selection import FIND, Selection, needs_in
-from toolbus.orchestration.talk import READ_ON, Answer, Mind, Talk
+from toolbus.orchestration.talk import READ_ON, Mind, Talk
 from toolbus.orchestration.walk import together
 
 State = Callable[[], Awaitable["State | None"]]
@@ -22,15 +22,15 @@ STREAK = 5  # The same, for one write made again and again, each time with a new
 
 
 class Stepwise:
-    def __init__(self, mind: Mind, selection: Selection, prompt: str) -> None:
+    def __init__(self, mind: Mind, selection: Selection) -> None:
         self._mind, self._run, self._selection = mind, mind.run, selection
-        self._talk, self._answer = Talk(mind, "@turn", prompt), Answer(mind.output)
+        self._talk = Talk(mind, "@turn", mind.task(mind.run.steps()))
         self._steps: list[tuple[Call, Entry, Record]] = []
         self._last_result: dict[bytes, str] = {}
         self._latest: deque[bytes] = deque(maxlen=STREAK)
         self._repeats: Counter[bytes] = Counter()
         self._failures: dict[str, list[Record]] = {}  # By tool, since it last worked.
-        self.output: Any = None
+        self._output: Any = None
 
     async def finish(self) -> Any:
         state: State | None = self._decide
@@ -40,12 +40,14 @@ class Stepwise:
             if self._run.on_error == "fail":  # The model has given up on it. A resumed run asks again.
                 raise RunFailed(failure.complaint, self._talk.key)
             self._run.skip(failure.key, failure.summary)
-        return self.output
+        return self._output
 
     async def _decide(self) -> State | None:
         talk, selection = self._talk, self._selection
         find = [FIND] if selection.partial else []
-        text, calls = await talk.hear([*selection.offers(), *find, *self._answer.offers])
+        text, calls = await talk.hear(
+            [*map(selection.offer, selection.chosen.values()), *find, *self._mind.answer.offers]
+        )
         chosen: list[tuple[Call, Entry, str]] = []
         mistakes = []
         for index, call in enumerate(calls or [None], 1):
@@ -55,7 +57,7 @@ class Stepwise:
                         raise Mistake("Give the final answer alone, once you have the other results.")
                     if not call and any(self._run.tool(each.name) for each in calls_in(text)):
                         raise Mistake("A call amid words is not made. Make it as a tool call, or answer without it.")
-                    self.output = self._answer.accept(call or text)
+                    self._output = self._mind.answer.accept(call or text)
                     return None
                 if entry := await self._understand(call, index):
                     same = (other.arguments == call.arguments for other, its, _ in chosen if its is entry)

@@ -8,12 +8,11 @@ from typing import Any
 from toolbus.catalog.entry import Entry
 from toolbus.orchestration.graph import Graph, checked, reviewed
 from toolbus.orchestration.journal import Record
-from toolbus.orchestration.learning import Learning
-from toolbus.orchestration.replies import Call, Mistake, arguments_for, calls_in
+from toolbus.orchestration.replies import Call, Mistake, arguments_for, calls_in, offer
 from toolbus.orchestration.run import SUMMARY, RunFailed, StepFailed
 from toolbus.orchestration.selection import Selection
 from toolbus.orchestration.stepwise import Stepwise
-from toolbus.orchestration.talk import READ_ON, Answer, Mind, Talk, offer
+from toolbus.orchestration.talk import READ_ON, Mind, Talk
 from toolbus.orchestration.templates import as_text
 from toolbus.orchestration.walk import Walk
 from toolbus.protocol.errors import UsageError
@@ -44,10 +43,8 @@ _STEPWISE = offer(
 
 
 class Strategies:
-    def __init__(self, mind: Mind, learning: Learning) -> None:
-        self._mind, self._run, self._learning = mind, mind.run, learning
-        self._selection = Selection(mind, learning)
-        self.plan: list[Json] | None = None  # The model's first, if it worked.
+    def __init__(self, mind: Mind) -> None:
+        self._mind, self._run, self._selection = mind, mind.run, Selection(mind)
 
     async def fulfil(self) -> Any:
         run, strategy = self._run, self._run.how.strategy
@@ -55,7 +52,7 @@ class Strategies:
             make = partial(checked, run, in_order=strategy == "sequential", filled=True)
             try:
                 graph = await reviewed(run, "@plan", _listed(list(run.tools)), make)
-                await Walk(run, graph, self._advise, fills=True).all()
+                await Walk(run, graph, self._advise).all()
             except StepFailed as failure:
                 return await self.recover(failure)
             return await self._answer()
@@ -84,7 +81,7 @@ class Strategies:
         return output
 
     async def _stepwise(self) -> Any:
-        return await Stepwise(self._mind, self._selection, self._mind.task(self._run.steps())).finish()
+        return await Stepwise(self._mind, self._selection).finish()
 
     async def _planned(self, number: int) -> Any:
         run, key = self._run, f"@plan{number}" if number > 1 else "@plan"
@@ -98,7 +95,7 @@ class Strategies:
         except StepFailed as failure:
             return await self.recover(failure, number + 1)
         if number == 1 and all(each.state == "done" for each in run.steps()):
-            self.plan = run.journal.records[key].arguments
+            run.plan = run.journal.records[key].arguments
         return await self._answer()
 
     async def _draft(self, key: str, make: Callable[[Any], Graph]) -> list[Json] | None:
@@ -138,8 +135,8 @@ class Strategies:
         run, chosen = self._run, self._selection.chosen
         tools = [self._selection.offer(entry) | _promise(entry) for entry in chosen.values()]
         parts = [self._mind.task(run.steps()), "The tools:\n" + "\n".join(map(as_text, tools))]
-        if run.how.learn:
-            history = await self._learning.of(run.ctx.caller.name)
+        if run.learning:
+            history = await run.learning.of(run.ctx.caller.name)
             pairs = ((entry, chosen.get(history.usually_after(id) or "")) for id, entry in chosen.items())
             parts += [f"{first.wire} is usually followed by {then.wire}." for first, then in pairs if then]
             if lesson := history.plan_for(run.request, run.tools):
@@ -173,7 +170,7 @@ class Strategies:
         return await talk.obtain([self._selection.offer(entry)], accept)
 
     async def _answer(self) -> Any:
-        answer = Answer(self._mind.output)
+        answer = self._mind.answer
         prompt = f"{self._mind.task(self._run.steps())}\n\nNow give the final answer."
         try:
             return await Talk(self._mind, "@answer", prompt).obtain(answer.offers, answer.accept)

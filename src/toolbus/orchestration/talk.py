@@ -2,23 +2,14 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pydantic_ai import messages as wire
 
 from toolbus.orchestration.consulting import consult
 from toolbus.orchestration.journal import Record
-from toolbus.orchestration.models import Choice
-from toolbus.orchestration.replies import (
-    Call,
-    Mistake,
-    arguments_for,
-    calls_in,
-    is_only_json,
-    unknown_tool,
-    without_thoughts,
-)
+from toolbus.orchestration.models import Model
+from toolbus.orchestration.replies import Answer, Call, Mistake, calls_in, is_only_json, offer, without_thoughts
 from toolbus.orchestration.run import SUMMARY, Run, RunFailed, StepFailed
 from toolbus.orchestration.templates import as_text
 from toolbus.protocol.results import Result
@@ -34,16 +25,6 @@ _GROUND = (
 )
 
 
-def offer(name: str, description: str, properties: Json, *optional: str) -> Json:
-    """One of our own tools, which the model uses to tell us something."""
-    schema = {
-        "type": "object",
-        "properties": properties,
-        "required": [key for key in properties if key not in optional],
-    }
-    return {"name": name, "description": description, "inputSchema": schema}
-
-
 READ_ON = offer(
     "read_result",
     "Read on in a result that was cut short.",
@@ -51,22 +32,16 @@ READ_ON = offer(
 )
 
 
-@dataclass
 class Mind:
-    """The model, as one run uses it."""
+    """The model, as one run uses it. `output` is the schema of its answer."""
 
-    run: Run
-    choice: Choice
-    model: Any
-    output: Schema | None = None
-    system: str = _GROUND
-    _long: dict[str, str] = field(default_factory=dict)  # Results that were cut short, by handle.
-
-    def __post_init__(self) -> None:
-        self._tokens = sum(sum(record.tokens) for record in self.run.journal.records.values())
-
-    def brief(self, instructions: Sequence[str], resources: dict[str, str]) -> None:
-        most = 4 * self.run.how.max_result
+    def __init__(
+        self, run: Run, model: Model, instructions: Sequence[str], resources: dict[str, str], output: Schema | None
+    ) -> None:
+        self.run, self.model, self.answer = run, model, Answer(output)
+        self._tokens = sum(run.journal.tokens)
+        self._long: dict[str, str] = {}  # Results that were cut short, by handle.
+        most = 4 * run.how.max_result
         documents = [f"Reference, from {name}:\n{self._page(name, text, 0, most)}" for name, text in resources.items()]
         self.system = "\n\n".join(filter(None, [_GROUND, *instructions, *documents]))
 
@@ -120,7 +95,7 @@ class Mind:
             journal.save_soon(0.05)
         try:
             offers = [*offers, READ_ON] if self._long else offers
-            response = await consult(self.choice, self.model, messages, offers, self.run.ctx.trace)
+            response = await consult(self.model, messages, offers, self.run.ctx.trace)
         except RunFailed as error:
             journal.change(record, state="failed", ended=time.time(), summary=str(error)[:SUMMARY])
             raise
@@ -175,7 +150,7 @@ class Talk:
         if response.finish_reason in ("content_filter", "error"):
             details = response.provider_details or {}
             why = str(details.get("refusal") or details.get("finish_reason") or response.finish_reason)
-            raise RunFailed(f"The model {self._mind.choice} refused, or broke off its reply: {why[:500]}", self.key)
+            raise RunFailed(f"The model {self._mind.model} refused, or broke off its reply: {why[:500]}", self.key)
         if response.finish_reason == "length" and not response.tool_calls:
             raise StepFailed(
                 "The model's reply was cut short. Raise `model.max_tokens`, or its context size.", self.key
@@ -215,31 +190,3 @@ class Talk:
                     self.tell(call, str(mistake := error))
             if mistake:
                 self.object_to(mistake)
-
-
-class Answer:
-    """How the model ends a run: in words or, given an output schema, with a value that fits it."""
-
-    NAME = "final_answer"
-
-    def __init__(self, schema: Schema | None) -> None:
-        self._schema, self.offers = schema, []
-        self._wrapped = schema is not None and schema.source.get("type") != "object"
-        if schema:
-            tool = offer(self.NAME, "Give the final answer.", {"answer": schema.source})
-            # References start from the root, which is now the wrapper.
-            tool["inputSchema"] |= {key: schema.source[key] for key in schema.source.keys() & {"$defs", "definitions"}}
-            self.offers = [tool if self._wrapped else tool | {"inputSchema": schema.source}]
-
-    def accept(self, said: Call | str) -> Any:
-        if self._schema is None:
-            if isinstance(said, Call):
-                raise unknown_tool(said.name, [])
-            if not said:
-                raise Mistake("The reply was empty.")
-            return said
-        value: Any = arguments_for(self.NAME, said)
-        value = value.get("answer") if self._wrapped else value
-        if problems := self._schema.problems(value):
-            raise Mistake(f"The answer does not fit its schema: {'; '.join(problems)}")
-        return value

@@ -48,11 +48,11 @@ def _absent(error: str | None = None) -> Json:
 
 
 class Walk:
-    """One pass through a graph. An `advisor` corrects failed calls and, if it `fills`, gives their first arguments."""
+    """One pass through a graph. An `advisor` corrects failed calls, and gives a `filled` graph its arguments."""
 
-    def __init__(self, run: Run, graph: Graph, advisor: Advisor | None = None, fills: bool = False) -> None:
-        self._run, self._graph, self._advisor, self._fills = run, graph, advisor, fills
-        self.views: Json = {}
+    def __init__(self, run: Run, graph: Graph, advisor: Advisor | None = None) -> None:
+        self._run, self._graph, self._advisor = run, graph, advisor
+        self._views: Json = {}
         self._ended = {step.id: asyncio.Event() for step in graph.steps}
         self._halted = False
 
@@ -73,15 +73,15 @@ class Walk:
         except StepFailed as error:
             dropped = [journal.change(each, state="dropped").key for each in records if each.state == "pending"]
             raise StepFailed(str(error), *error.retry, *dropped) from None
-        return self.views
+        return self._views
 
     async def _when_ready(self, step: Step, record: Record) -> None:
         try:
             for id in self._graph.needs[step.id]:
                 await self._ended[id].wait()
-            ready = all(id in self.views for id in self._graph.needs[step.id])
+            ready = all(id in self._views for id in self._graph.needs[step.id])
             if ready and record.state != "dropped" and not (self._halted and record.state == "pending"):
-                self.views[step.id] = await self._step(step, record)
+                self._views[step.id] = await self._step(step, record)
         except Exception as error:
             self._halted |= not isinstance(error, Paused)
             raise
@@ -90,8 +90,8 @@ class Walk:
 
     async def _step(self, step: Step, record: Record) -> Json:
         run, plain = self._run, self._graph.plain
-        read = {id: self.views[id] for id in self._graph.reads[step.id]}
-        scope = {"request": run.request, "inputs": run.inputs, "steps": read}
+        read = {id: self._views[id] for id in self._graph.reads[step.id]}
+        scope = run.scope | {"steps": read}
         when, items, arguments = templates_of(step)
         try:
             if when is not None and not templates.holds(when, scope, plain):
@@ -139,15 +139,15 @@ class Walk:
 
     async def _call(self, step: Step, record: Record, arguments: Json) -> Json:
         """A call, then the model's corrections, then the tool's fallbacks."""
-        run, entry, tries = self._run, self._run.tools[step.tool], list[Record]()
+        run, entry, filled, tries = self._run, self._run.tools[step.tool], self._graph.filled, list[Record]()
 
         async def attempt(tool: str, arguments: Json) -> None:
             key = f"{record.key}~{len(tries) + 1}" if tries else record.key
             this = run.journal.open(key, "step", tool=tool, needs=[each.key for each in tries[-1:]])
-            unseen = run.how.review and not entry.read_only and bool(tries or self._fills)  # Not in the reviewed plan.
+            unseen = run.how.review and not entry.read_only and bool(tries or filled)  # Not in the reviewed plan.
             tries.append(await run.call(this, arguments, approve=step.approve or unseen, expendable=self._skips(step)))
 
-        if self._fills and self._advisor:
+        if filled and self._advisor:
             try:
                 arguments = (await self._advisor(record.key, entry, []) or {}) | arguments
             except StepFailed as failure:
@@ -177,9 +177,7 @@ class Walk:
         first, last = tries[0], tries[-1]
         if last.state != "done":
             if not self._skips(step):
-                raise StepFailed(last.complaint, *(each.key for each in tries), *self._advice(first.key))
+                advice = (key for key in self._run.journal.records if key.startswith(f"{first.key}/"))
+                raise StepFailed(last.complaint, *(each.key for each in tries), *advice)
             self._run.skip(first.key, last.summary)
         return view(last)
-
-    def _advice(self, key: str) -> list[str]:
-        return [each for each in self._run.journal.records if each.startswith(f"{key}/")]
