@@ -8,6 +8,7 @@ import pytest
 from bus.rig import kit, legacy, modern, raw, served, shake_hands, web
 from support import TOOLBUS, sdk_client, toolbus, until
 
+from toolbus import Server
 from toolbus.protocol.revisions import LEGACY, VERSION
 
 JSON = {"Content-Type": "application/json"}
@@ -175,3 +176,24 @@ async def test_search_mode_shows_two_tools():
         )
         assert called.content[0].text == "hi"
         assert missing.is_error and "Did you mean 'up__echo'" in missing.content[0].text
+
+
+async def test_middleware_that_replays_the_body_for_ever_stops_nothing():
+    server, kept_alive, sent = Server("s"), asyncio.Event(), []
+
+    @server.tool
+    async def slow() -> str:
+        await kept_alive.wait()
+        return "done"
+
+    async def receive():
+        return {"type": "http.request", "body": json.dumps(legacy("tools/call", name="slow")["json"]).encode()}
+
+    async def send(event):
+        sent.append(event.get("body", b""))
+        kept_alive.set()
+
+    scope = {"type": "http", "method": "POST", "path": "/mcp", "headers": [(b"host", b"127.0.0.1")]}
+    async with (app := server.asgi(heartbeat=0.1)).lifespan():
+        await app(scope, receive, send)
+    assert b"heartbeat" in sent[1] and b"done" in b"".join(sent)

@@ -24,3 +24,9 @@ class Tasks(set[asyncio.Task[Any]]):
         self.add(task)
         task.add_done_callback(self.discard)
         return task
+
+    async def stop(self) -> None:
+        """Cancel them all, and wait until they have ended."""
+        for task in self:
+            task.cancel()
+        await asyncio.gather(*self, return_exceptions=True)

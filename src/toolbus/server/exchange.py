@@ -7,6 +7,7 @@ from typing import Any
 
 from toolbus.protocol.framing import event
 from toolbus.protocol.headers import Headers
+from toolbus.protocol.sweep import TICK
 from toolbus.protocol.wire import encode
 from toolbus.server.asgi import HeaderList, HttpError, Receive, Transmit, respond
 from toolbus.server.gate import Gate
@@ -14,6 +15,7 @@ from toolbus.server.pipes import MAX_BACKLOG
 from toolbus.server.tuning import replied
 
 _STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+_JOINED = 2**20  # Past this, copying events into one write costs more than it saves.
 
 
 class Exchange:
@@ -54,8 +56,9 @@ class Exchange:
                     await self._wake.wait()
                     self._wake.clear()
                     await self._gate.caller(self._headers)  # A stream must not outlive its token.
-                    data, self._queue, self.backlog = b"".join(self._queue), [], 0
-                    await self._send({"type": "http.response.body", "body": data, "more_body": True})
+                    queue, size, self._queue, self.backlog = self._queue, self.backlog, [], 0
+                    for data in queue if size > _JOINED else [b"".join(queue)]:
+                        await self._send({"type": "http.response.body", "body": data, "more_body": True})
             except HttpError:
                 self.hang_up()
             await self._send({"type": "http.response.body", "body": b""})
@@ -69,7 +72,7 @@ class Exchange:
             try:
                 async with asyncio.timeout(heartbeat):
                     while (await self._receive())["type"] != "http.disconnect":
-                        pass
+                        await asyncio.sleep(TICK)  # Some middleware hands back the body for ever, without waiting.
                 return self.hang_up()
             except TimeoutError:
                 self.write(b": heartbeat\n\n")

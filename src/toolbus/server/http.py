@@ -27,7 +27,7 @@ from toolbus.server.tuning import arrived
 _STATUS = dict.fromkeys(MODERN_ERRORS, 400) | {METHOD_NOT_FOUND: 404}
 _LEGACY_HEADERS = {None, *(version.encode() for version in LEGACY)}
 _JSON = b"application/json"
-_WATCH_AFTER = 0.05  # A call that is answered sooner needs no watching.
+_WATCH_AFTER = 0.5  # Watching for a hang-up takes a task, and most calls are answered sooner.
 
 
 class HttpApp:

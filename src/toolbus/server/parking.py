@@ -89,6 +89,10 @@ class Parking:
             return call.task.result()
         return {"resultType": "input_required", "inputRequests": call.missing, "requestState": self._park(call)}
 
+    def abandon(self, request: Request, ctx: Context) -> None:
+        """Cancel the call that a request would resume."""
+        self._resume(request, ctx).task.cancel()
+
     def _park(self, call: _Call) -> str:
         crowded = len(self._parked) >= MAX_PARKED_EACH and (
             len(self._parked) >= MAX_PARKED
