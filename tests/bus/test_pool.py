@@ -5,10 +5,11 @@ import json
 import signal
 import sys
 from contextlib import nullcontext
+from pathlib import Path
 
 import psutil
 import pytest
-from bus.rig import UPSTREAM, bus_of, kit, raw, served, status_of, words
+from bus.rig import UPSTREAM, bus_of, kit, kit_over_http, raw, served, status_of, words
 from support import TOKEN, sdk_client, serving, toolbus, until
 
 from toolbus import Bus, Caller, McpError
@@ -115,6 +116,16 @@ async def test_max_copies_refuses_one_more_until_one_is_stopped():
             await call_as(bus, "cy", "up:tool")
         await bus.node.pool.servers["up"].copies["bob"].stop()
         await call_as(bus, "cy", "up:tool")
+
+
+async def test_an_edit_to_max_copies_holds_for_replicas_too(tmp_path):
+    with kit_over_http() as upstream:
+        servers = {"up": {"replicas": [f"{upstream.url}/mcp"], "scope": "caller"}}
+        async with bus_of(**servers) as bus:
+            await call_as(bus, "ann", "up:work")
+            await bus.node.reconfigure(parse({"pool": {"max_copies": 1}, "servers": servers}, tmp_path))
+            with pytest.raises(McpError, match="already has 1 copies"):
+                await call_as(bus, "bob", "up:work")
 
 
 @pytest.mark.parametrize(("first", "then"), [(2, 2), (1, 3), (3, 1)])
@@ -311,3 +322,26 @@ async def test_a_list_waits_for_an_offer_that_is_still_being_reviewed():
         await reviewing.wait()
         asyncio.get_running_loop().call_soon(go_on.set)
         assert len(await bus.tools()) == len(await first) == 1
+
+
+async def test_a_new_list_reaches_the_catalog_though_whoever_asked_for_it_has_left(tmp_path):
+    (file := tmp_path / "tools.json").write_text('[{"name": "old"}]')
+    changing = Path(__file__).parents[1] / "versions/changing.py"
+    async with bus_of(up={"command": sys.executable, "args": [str(changing), str(file)]}) as bus:
+        await bus.call("up:old")
+        reviewing, go_on = asyncio.Event(), asyncio.Event()
+
+        async def review(server, offer):
+            reviewing.set()
+            await go_on.wait()
+            return offer
+
+        bus.node.using.review = review
+        file.write_text('[{"name": "new"}]')
+        asking = asyncio.create_task(bus.node.pool.recheck("up"))
+        await reviewing.wait()
+        asking.cancel()
+        await asyncio.wait([asking])
+        go_on.set()
+        await bus.node.pool.recheck("up")
+        assert [tool["id"] for tool in await bus.tools()] == ["up:new"]

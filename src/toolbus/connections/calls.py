@@ -117,6 +117,5 @@ class Calls:
         elif "error" in message:
             call.fail(McpError.from_wire(message["error"]))
         else:
-            call.fail(
-                McpError(INVALID_REQUEST, "The server's reply has neither an error nor a result that is an object.")
-            )
+            problem = "The server's reply has neither an error nor a result that is an object."
+            call.fail(McpError(INVALID_REQUEST, problem))

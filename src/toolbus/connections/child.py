@@ -31,18 +31,7 @@ class ChildLink(Link, asyncio.SubprocessProtocol):
 
     async def open(self) -> None:
         command, cwd, env = self._settings.command or "", self._settings.cwd, environment(self._settings.env)
-        if cwd and not os.path.isdir(cwd):
-            raise Unavailable(f"its folder {cwd} does not exist. Correct `cwd`")
-        # `which` also finds npx.cmd on Windows.
-        if not (
-            program := shutil.which(
-                os.path.join(cwd or "", command) if os.sep in command else command, path=env.get("PATH")
-            )
-        ):
-            if os.path.isfile(os.path.join(cwd or "", command)):
-                raise Unavailable(f"{command!r} is not a program. Use `chmod +x` and ./, or put it in `args`")
-            fix = "Put its arguments in `args`" if " " in command else f"Install {_INSTALL.get(command, 'it')}"
-            raise Unavailable(f"the program {command!r} was not found. {fix}, or give its full path in `command`")
+        program = _program(command, cwd or "", env.get("PATH"))
         try:
             self._process, _ = await asyncio.get_running_loop().subprocess_exec(
                 lambda: self, program, *self._settings.args, env=env, cwd=cwd, start_new_session=True
@@ -99,13 +88,12 @@ class ChildLink(Link, asyncio.SubprocessProtocol):
     async def _report_exit(self, process: asyncio.SubprocessTransport) -> None:
         await self._going.wait()
         await _within(0.3, self._drained)  # Its last replies and its last words may still be in the pipes.
-        code = process.get_returncode()
-        if code is None:
+        if (code := process.get_returncode()) is None:
             how = "closed its stdio"
+        elif code >= 0:
+            how = f"exited with code {code}"
         else:
-            how = (
-                f"exited with code {code}" if code >= 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
-            )
+            how = f"was ended by signal {-code} ({signal.strsignal(-code)})"
         self.lose(how + self.stderr.tail())
 
     async def close(self) -> None:
@@ -124,6 +112,18 @@ class ChildLink(Link, asyncio.SubprocessProtocol):
             await _within(_GRACE, self._exited)
             self._process.close()
             self._going.set()
+
+
+def _program(command: str, cwd: str, path: str | None) -> str:
+    if cwd and not os.path.isdir(cwd):
+        raise Unavailable(f"its folder {cwd} does not exist. Correct `cwd`")
+    file = os.path.join(cwd, command)
+    if program := shutil.which(file if os.sep in command else command, path=path):  # It finds npx.cmd on Windows too.
+        return program
+    if os.path.isfile(file):
+        raise Unavailable(f"{command!r} is not a program. Use `chmod +x` and ./, or put it in `args`")
+    fix = "Put its arguments in `args`" if " " in command else f"Install {_INSTALL.get(command, 'it')}"
+    raise Unavailable(f"the program {command!r} was not found. {fix}, or give its full path in `command`")
 
 
 async def _within(seconds: float, event: asyncio.Event) -> bool:

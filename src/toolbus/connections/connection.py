@@ -17,18 +17,19 @@ class Connection(Endpoint, Protocol):
     """A server that is ready for requests."""
 
     hello: Json  # Its `capabilities`, `serverInfo`, `instructions` and `protocolVersion`.
-    calls: Calls | None  # None in our own process, where there is nothing to supervise.
+
+    @property
+    def calls(self) -> Calls | None:
+        """None in our own process, where there is nothing to supervise."""
 
 
 class Era:
     """What the two eras' adapters share."""
 
     hello: Json
-    calls: Calls | None
 
     def __init__(self, calls: Calls, settings: ServerSettings) -> None:
-        self.calls = self._calls = calls
-        self._settings = settings
+        self.calls, self._settings = calls, settings
         self._callers: set[str] = set()
         uris = (root if "://" in root else Path(root).absolute().as_uri() for root in settings.roots)
         self._roots = {"roots": [{"uri": uri} for uri in uris]} if settings.roots else None
@@ -40,7 +41,7 @@ class Era:
                 self._callers.add(ctx.caller.name)
             meta["traceparent"] = ctx.trace
         if method == CALL or ctx.progress_token is not None:  # Progress extends a timeout, whoever is watching.
-            meta["progressToken"] = self._calls.last_id + 1
+            meta["progressToken"] = self.calls.last_id + 1
         return meta
 
     def _whose(self) -> Call | None:
@@ -48,8 +49,8 @@ class Era:
 
         It is if only one call is at work, or all are one client's, which can tell its own calls apart.
         """
-        waiting = [call for call in self._calls.waiting.values() if call.method in TARGET_FIELD]
-        at_work = [*waiting, *(call for call in self._calls.abandoned.values() if call.method in TARGET_FIELD)]
+        waiting = [call for call in self.calls.waiting.values() if call.method in TARGET_FIELD]
+        at_work = [*waiting, *(call for call in self.calls.abandoned.values() if call.method in TARGET_FIELD)]
         clients = {
             (call.ctx.caller.name, call.ctx.session or self._settings.scope != "shared" or call) for call in at_work
         }
@@ -59,7 +60,3 @@ class Era:
         """A server logs outside calls too, so a line that is tied to none is passed on only while it has one user."""
         if call := call or (self._whose() if len(self._callers) < 2 else None):
             call.ctx.log(params)
-
-    def on_message(self, message: Json, call: Call | None) -> None:
-        """Take a request or a notification from the server."""
-        raise NotImplementedError

@@ -3,19 +3,20 @@
 import asyncio
 import contextvars
 import logging
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from dataclasses import dataclass
+from collections.abc import Awaitable
+from contextlib import AsyncExitStack
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from toolbus.connections import health
 from toolbus.connections.connection import Connection
 from toolbus.connections.link import Link
 from toolbus.connections.offers import Follower
-from toolbus.connections.settings import ServerSettings
 from toolbus.protocol.errors import McpError, Unavailable, UsageError
 from toolbus.telemetry.errors import reported
+
+if TYPE_CHECKING:
+    from toolbus.connections.upstream import Upstream
 
 log = logging.getLogger("toolbus.connections")
 _LONGEST_PAUSE, _WORTH_WAITING = 30.0, 1.0
@@ -23,23 +24,11 @@ _FAILURES_FOR_A_HANG = 6
 _SETTLED_AFTER = 10.0  # Seconds of life after which a crash no longer lengthens the pause.
 
 
-@dataclass
-class Launch:
-    """What a copy needs from its server."""
-
-    name: str
-    settings: ServerSettings
-    connect: Callable[["Copy"], AbstractAsyncContextManager[Connection]]
-    follow: Callable[["Copy", Connection], Follower]
-    turn: asyncio.Semaphore  # Servers start a few at a time.
-    on_change: Callable[["Copy"], None]
-
-
 class Copy:
     follower: Follower  # Of its latest connection.
 
-    def __init__(self, launch: Launch, owner: str = "") -> None:
-        self._launch, self.owner = launch, owner  # The caller whose own it is, if it is not shared.
+    def __init__(self, server: "Upstream", owner: str = "") -> None:
+        self._server, self.owner = server, owner  # The caller whose own it is, if it is not shared.
         self.connection: Connection | None = None  # While it takes calls.
         self.link: Link | None = None
         self.calls = 0  # In flight, subscriptions included.
@@ -90,7 +79,7 @@ class Copy:
     async def _live(
         self, previous: asyncio.Task[None] | None, started: asyncio.Future[Connection], stopping: asyncio.Event
     ) -> None:
-        if previous and self._launch.settings.url is None:
+        if previous and self._server.settings.url is None:
             await asyncio.wait([previous])  # Two copies of a child never overlap.
         await asyncio.sleep(self._next_start - monotonic())
         try:
@@ -98,7 +87,7 @@ class Copy:
                 self.connection = connection = await self._open(stack)
                 self.problem, self.served, self.last_used, began = None, False, monotonic(), monotonic()
                 started.set_result(connection)
-                self._launch.on_change(self)
+                self._server.on_change(self)
                 if reason := await self._watch(connection, stopping):
                     self.failures = 0 if monotonic() - began > _SETTLED_AFTER else self.failures
                     self._failed(started, reason)
@@ -110,21 +99,21 @@ class Copy:
                 self._failed(started, f"did not start: {self._explain(error)}")
                 started.set_exception(Unavailable(self.problem or "", {"retryAfter": None} if timed_out else None))
             else:
-                reported(error, f"The server {self._launch.name!r} did not stop cleanly")
+                reported(error, f"The server {self._server.name!r} did not stop cleanly")
 
     async def _open(self, stack: AsyncExitStack) -> Connection:
-        launch = self._launch
-        if launch.settings.problem:
-            raise UsageError(launch.settings.problem)
-        await launch.turn.acquire()
+        server, turn = self._server, self._server.around.turn
+        if server.settings.problem:
+            raise UsageError(server.settings.problem)
+        await turn.acquire()
         self.link, self.starts = None, self.starts + 1
         stalled = asyncio.create_task(health.until_stalled(lambda: self.link.pid if self.link else None))
-        stalled.add_done_callback(lambda _: launch.turn.release())
+        stalled.add_done_callback(lambda _: turn.release())
         stalled.add_done_callback(lambda _: self.settled.set())
         try:
-            async with asyncio.timeout(launch.settings.start_timeout):
-                connection = await stack.enter_async_context(launch.connect(self))
-                self.follower = launch.follow(self, connection)
+            async with asyncio.timeout(server.settings.start_timeout):
+                connection = await stack.enter_async_context(server.connect(self))
+                self.follower = server.follow(self, connection)
                 stack.callback(self.follower.stop)
                 await self.follower.start()
                 return connection
@@ -135,7 +124,7 @@ class Copy:
         if isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:  # From a mounted server's lifespan.
             return self._explain(error.exceptions[0])
         if isinstance(error, TimeoutError):
-            waited, tail = self._launch.settings.start_timeout, self.link.last_words() if self.link else ""
+            waited, tail = self._server.settings.start_timeout, self.link.last_words() if self.link else ""
             return f"gave no answer in {waited:g} s. If it is only slow, raise `start_timeout`{tail}"
         if isinstance(error, McpError | UsageError):
             return str(error)
@@ -143,7 +132,7 @@ class Copy:
 
     async def _watch(self, connection: Connection, stopping: asyncio.Event) -> str | None:
         """Wait for this life's end, and return the fault that ended it, if one did."""
-        settings, calls = self._launch.settings, connection.calls
+        settings, calls = self._server.settings, connection.calls
         watches: list[asyncio.Future[Any]] = []
         if calls and not settings.python:
             watches.append(asyncio.create_task(health.until_hung(connection, calls, settings)))
@@ -162,12 +151,12 @@ class Copy:
         return calls.link.ended.result() if calls and not stopping.is_set() else None
 
     def _failed(self, life: asyncio.Future[Connection], reason: str) -> None:
-        log.warning("the server %r %s", self._launch.name, reason)
+        log.warning("the server %r %s", self._server.name, reason)
         self._next_start = monotonic() + (min(0.1 * 2**self.failures, _LONGEST_PAUSE) if self.failures else 0)
         self.problem, self.failures = reason, min(self.failures + 1, 20)
         if self._starting is life:
             self.connection = self._starting = None
-            self._launch.on_change(self)
+            self._server.on_change(self)
         self.settled.set()
 
 

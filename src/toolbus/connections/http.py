@@ -35,7 +35,12 @@ class _WebLink(Link):
     def __init__(self, url: str, web: Web) -> None:
         super().__init__()
         self._url, self._web = url, web
+        self._session: str | None = None
         self._tasks = Tasks()
+
+    def _conversation(self) -> dict[str, str]:
+        headers = {"mcp-protocol-version": self.version} if self.version else {}
+        return headers | {"mcp-session-id": self._session} if self._session else headers
 
     def send(self, message: Json, call: Call | None = None, headers: dict[str, str] | None = None) -> None:
         task = self._tasks.start(self._carry(encode(message), call, headers or {}))
@@ -92,15 +97,10 @@ class _WebLink(Link):
 
 class HttpLink(_WebLink):
     transport = "http"
-    _session: str | None = None
 
     @property
     def stateful(self) -> bool:
         return self._session is not None
-
-    def _conversation(self) -> dict[str, str]:
-        headers = {"mcp-protocol-version": self.version} if self.version else {}
-        return headers | {"mcp-session-id": self._session} if self._session else headers
 
     async def _post(self, body: bytes, call: Call | None, headers: dict[str, str]) -> None:
         events = None
@@ -223,8 +223,7 @@ class SseLink(_WebLink):
         self.lose(reason)
 
     async def _post(self, body: bytes, call: Call | None, headers: dict[str, str]) -> None:
-        sent = _POST | {"mcp-protocol-version": self.version} if self.version else _POST
-        async with self._web.request("POST", self._endpoint.result(), sent, body) as response:
+        async with self._web.request("POST", self._endpoint.result(), _POST | self._conversation(), body) as response:
             if response.status >= 300:
                 raise await self._failure(response, call)
             await response.read()

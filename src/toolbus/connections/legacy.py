@@ -23,7 +23,7 @@ from toolbus.protocol.errors import (
 )
 from toolbus.protocol.listeners import URIS, Listeners, wanted
 from toolbus.protocol.messages import id_of, notification, response
-from toolbus.protocol.revisions import CANCELLED, KINDS, LEGACY, LISTEN, LOG, QUESTIONS, READ, ROOTS, UPDATED
+from toolbus.protocol.revisions import CANCELLED, KINDS, LISTEN, LOG, QUESTIONS, READ, ROOTS, UPDATED
 from toolbus.protocol.wire import Json
 from toolbus.telemetry.errors import reported
 
@@ -45,20 +45,20 @@ class Legacy(Era):
         self._has_roots = bool(self._roots) or settings.scope != "shared"
 
     async def initialize(self) -> None:
-        allowed = [version for version in LEGACY if version in self._settings.protocol_versions]
+        allowed = self._settings.legacy_versions
         capabilities: Json = {"elicitation": {"form": {}, "url": {}}, "sampling": {"tools": {}}}
         capabilities |= {"roots": {}} if self._has_roots else {}
         offer = {"protocolVersion": allowed[0], "capabilities": capabilities, "clientInfo": CLIENT}
-        self.hello = await self._calls.call("initialize", offer, Context(), None)
+        self.hello = await self.calls.call("initialize", offer, Context(), None)
         if (version := self.hello.get("protocolVersion")) not in allowed:
             raise Unavailable(
                 f"speaks MCP {version}, and we {', '.join(allowed)}. Upgrade it, or see `protocol_versions`"
             )
-        self._calls.link.version = version
-        await self._calls.link.initialized(notification("notifications/initialized"))
+        self.calls.link.version = version
+        await self.calls.link.initialized(notification("notifications/initialized"))
         if self._offers("logging") is not None:  # Each caller's own level is applied as messages pass.
             with suppress(McpError):
-                await self._calls.call("logging/setLevel", {"level": "debug"}, Context(), 2)
+                await self.calls.call("logging/setLevel", {"level": "debug"}, Context(), 2)
 
     def _offers(self, capability: str) -> Any:
         return declared.get(capability) if isinstance(declared := self.hello.get("capabilities"), dict) else None
@@ -69,8 +69,8 @@ class Legacy(Era):
             return self._listen(wanted(request), ctx)
         if meta := self._meta(method, params, ctx):
             params = {**params, "_meta": meta}
-        result = self._calls.call(method, params, ctx, self._settings.call_timeout)
-        return _with_modern_errors(result, params) if method == READ else result
+        result = self.calls.call(method, params, ctx, self._settings.call_timeout)
+        return _with_modern_errors(result, params.get("uri")) if method == READ else result
 
     async def _listen(self, granted: Json, ctx: Context) -> Json:
         can_subscribe = isinstance(resources := self._offers("resources"), dict) and resources.get("subscribe")
@@ -78,31 +78,29 @@ class Legacy(Era):
         self._subscribers.update(uris)
         try:
             for uri in uris:
-                await self._calls.call("resources/subscribe", {"uri": uri}, Context(), self._settings.call_timeout)
+                await self.calls.call("resources/subscribe", {"uri": uri}, Context(), self._settings.call_timeout)
             listening = asyncio.create_task(self._listeners.listen(granted, ctx))
-            ends: list[asyncio.Future[Any]] = [listening, self._calls.link.ended]
+            ends: list[asyncio.Future[Any]] = [listening, self.calls.link.ended]
             try:
                 await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             finally:
                 listening.cancel()
-            raise Unavailable(self._calls.link.ended.result())
+            raise Unavailable(self.calls.link.ended.result())
         finally:
             self._subscribers.subtract(uris)
             for uri in uris:
                 if self._subscribers.get(uri) == 0:
                     del self._subscribers[uri]
                     with suppress(McpError):
-                        await self._calls.call("resources/unsubscribe", {"uri": uri}, Context(), 2)
+                        await self.calls.call("resources/unsubscribe", {"uri": uri}, Context(), 2)
 
     def on_message(self, message: Json, call: Call | None) -> None:
         method, params = message["method"], message["params"]
         if (id := id_of(message)) is not None:
             if len(self._questions) >= _MOST_QUESTIONS:
-                return self._calls.link.send(McpError(LIMITED, "Too many questions are open.").reply(id))
-            asked = {
-                "method": method,
-                "params": {name: each for name, each in params.items() if name != "elicitationId"},
-            }
+                return self.calls.link.send(McpError(LIMITED, "Too many questions are open.").reply(id))
+            params.pop("elicitationId", None)
+            asked = {"method": method, "params": params}
             self._questions[id] = task = asyncio.create_task(self._answer(id, asked, call or self._whose()))
             task.add_done_callback(lambda _: self._questions.pop(id, None))
         elif kind := _CHANGES.get(method):
@@ -121,7 +119,7 @@ class Legacy(Era):
             reply = error.reply(id)
         except Exception as error:  # From a caller's own code, in this process.
             reply = reported(error, "The client failed to answer").reply(id)
-        self._calls.link.send(reply)
+        self.calls.link.send(reply)
 
     async def _result(self, question: Json, call: Call | None) -> Json:
         method = question["method"]
@@ -144,15 +142,13 @@ class Legacy(Era):
             asking.cancel()
             call.asking -= 1
             if not call.reply.done():
-                self._calls.wind(call, monotonic())
+                self.calls.wind(call, monotonic())
 
 
-async def _with_modern_errors(result: Awaitable[Json], params: Json) -> Json:
+async def _with_modern_errors(result: Awaitable[Json], uri: Any) -> Json:
     try:
         return await result
     except McpError as error:
         if error.code != LEGACY_NOT_FOUND:
             raise
-        raise McpError(
-            INVALID_PARAMS, error.message, error.data or {"uri": params["uri"]}, outcome="not_found"
-        ) from None
+        raise McpError(INVALID_PARAMS, error.message, error.data or {"uri": uri}, outcome="not_found") from None

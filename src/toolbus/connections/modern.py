@@ -80,7 +80,7 @@ class Modern(Era):
         if ctx.log_level:
             meta[LOG_LEVEL] = ctx.log_level
         headers = self._headers(method, params, ctx) if self._over_http else None
-        return self._calls.call(method, {**params, "_meta": meta}, ctx, timeout, headers)
+        return self.calls.call(method, {**params, "_meta": meta}, ctx, timeout, headers)
 
     def _capabilities(self, ctx: Context) -> Json:
         declared = ctx.capabilities | {"roots": {}} if self._roots else ctx.capabilities
@@ -147,7 +147,7 @@ class Modern(Era):
         method, params = message["method"], message["params"]
         meta = params.pop("_meta", None) if method != LOG else None
         id = params.get("requestId") if method == CANCELLED else type(meta) is dict and meta.get(SUBSCRIPTION_ID)
-        listen = self._calls.waiting.get(id_of({"id": id})) or call
+        listen = self.calls.waiting.get(id_of({"id": id})) or call
         if method == LOG:
             self._log(params, call)
         elif listen and listen.timeout is None and not listen.reply.done():

@@ -148,7 +148,7 @@ class Follower:
         return earlier
 
 
-def fingerprint(settings: ServerSettings) -> str:
+def _fingerprint(settings: ServerSettings) -> str:
     """Changes when what a server offers may have: its settings, or a file that its command line names."""
     words = [os.path.join(settings.cwd or "", word) for word in (settings.command or "", *settings.args)]
     saved = [os.stat(word).st_mtime_ns for word in words if word.endswith(_SCRIPTS) and os.path.isfile(word)]
@@ -161,15 +161,17 @@ class Offers:
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._launched_as: dict[str, str] = {}
 
     async def recall(self, servers: dict[str, ServerSettings]) -> dict[str, Offer]:
+        """The offers that still hold for servers which are about to run with these settings."""
         rows = []
         with suppress(StoreError):
             rows = [*await self._store.rows(sa.select(offers).where(offers.c.server.in_(servers)))]
-        return {row.server: decode(row.offer) for row in rows if row.fingerprint == fingerprint(servers[row.server])}
+        self._launched_as |= {name: _fingerprint(settings) for name, settings in servers.items()}
+        return {row.server: decode(row.offer) for row in rows if row.fingerprint == self._launched_as[row.server]}
 
-    async def keep(self, server: str, launched_as: str, offer: Offer) -> None:
+    async def keep(self, server: str, offer: Offer) -> None:
+        row = self._store.upsert(offers, server=server, fingerprint=self._launched_as[server], offer=encode(offer))
         with suppress(StoreError):
-            await self._store.execute(
-                self._store.upsert(offers, server=server, fingerprint=launched_as, offer=encode(offer))
-            )
+            await self._store.execute(row)

@@ -10,16 +10,14 @@ from typing import Any
 from weakref import WeakSet
 
 from toolbus.connections.copies import Copy
-from toolbus.connections.offers import Offer, Offers, fingerprint
+from toolbus.connections.offers import Offer, Offers
 from toolbus.connections.replicas import Replicas
 from toolbus.connections.settings import PoolSettings, ServerSettings
 from toolbus.connections.upstream import Surroundings, Upstream
 from toolbus.protocol.errors import TransportError, Unavailable
-from toolbus.protocol.tasks import Tasks
 from toolbus.store.database import Store
 
 Member = Upstream | Replicas
-_RECHECK_TIMEOUT = 10.0
 _LONGEST_WAIT = 20.0  # Seconds that a list waits for servers that are starting for the first time.
 
 
@@ -42,27 +40,23 @@ class Pool:
         builtin: Callable[[str, ServerSettings], Any],
     ) -> None:
         self.servers: dict[str, Member] = {}
-        self.around = Surroundings(settings, logs, self._publish, self._trim_soon, builtin)
+        self.around = Surroundings(settings, logs, self._trim_soon, builtin)
         self._offers, self._on_offer = Offers(store), on_offer
         self._known: WeakSet[Member] = WeakSet()  # Those whose offer has been handed on.
-        self._fingerprints: dict[str, str] = {}
         self._retiring: dict[asyncio.Task[None], Member] = {}
-        self._turns, self._tasks = settings.starting, Tasks()
-        self._tasks.start(self._sweep())
+        self._sweeper = asyncio.create_task(self._sweep())
 
     async def apply(self, servers: dict[str, ServerSettings], review_all: bool = True) -> None:
         """Make these the servers. Those that are unchanged are not touched, and no call in flight is dropped.
 
         Their offers are handed on again only if `review_all`, for when the rules that admit them may have changed.
         """
-        self._resize_turns(self.around.settings.starting)
         old = self.servers
         kept = {
             name for name in old if name in servers and _how_it_runs(old[name].settings) == _how_it_runs(servers[name])
         }
         new = {name: settings for name, settings in servers.items() if name not in kept}
         recalled = await self._offers.recall(new)
-        self._fingerprints |= {name: fingerprint(settings) for name, settings in new.items()}
         self.servers = {
             name: old[name] if name in kept else self._upstream(name, settings, recalled.get(name))
             for name, settings in servers.items()
@@ -76,16 +70,8 @@ class Pool:
                 await self._on_offer(name, upstream.offer)
                 self._known.add(upstream)
 
-    def _resize_turns(self, wanted: int) -> None:
-        """Every copy holds the one semaphore, so it is given more turns, or has some taken for good."""
-        for _ in range(wanted - self._turns):
-            self.around.turn.release()
-        for _ in range(self._turns - wanted):
-            self._tasks.start(self.around.turn.acquire())
-        self._turns = wanted
-
     def _upstream(self, name: str, settings: ServerSettings, offer: Offer | None) -> Member:
-        return (Replicas if settings.replicas else Upstream)(name, settings, self.around, offer)
+        return (Replicas if settings.replicas else Upstream)(name, settings, self.around, self._publish, offer)
 
     def warm(self) -> None:
         for upstream in self.servers.values():
@@ -100,42 +86,39 @@ class Pool:
                 for upstream in [each for each in wanted.values() if each not in self._known]:
                     await upstream.settled()
 
-    async def recheck(self, name: str) -> None:
+    async def recheck(self, name: str, patience: float | None = 10) -> None:
         """Have a server list what it offers now, whether or not it is running. Raises `McpError`."""
         server = self.servers[name]
         running = [copy for copy in server.copies.values() if copy.connection and not copy.owner]
         await server.check()
         try:
-            async with asyncio.timeout(_RECHECK_TIMEOUT):
+            async with asyncio.timeout(patience):
                 await asyncio.gather(*(copy.follower.refresh() for copy in running if copy.connection))
         except (TransportError, TimeoutError) as error:
-            reason = str(error) or f"did not list its tools in {_RECHECK_TIMEOUT:g} s. If it is not busy, restart it"
+            reason = str(error) or f"did not list its tools in {patience} s. If it is not busy, restart it"
             raise Unavailable(f"The server {name!r} {reason}") from None
 
     async def _publish(self, upstream: Member, offer: Offer) -> None:
         if self.servers.get(upstream.name) is upstream:
             await self._on_offer(upstream.name, offer)
             self._known.add(upstream)
-            if not upstream.in_process:  # Those cost nothing to start, and their code may change unseen.
-                await self._offers.keep(upstream.name, self._fingerprints[upstream.name], offer)
-
-    def _unused(self) -> list[tuple[Member, Copy]]:
-        """The open connections with no call or subscription, least recently used first."""
-        managed = (each for each in self.servers.values() if not (each.in_process or each.settings.stays_up))
-        unused = [
-            (each, copy) for each in managed for copy in each.copies.values() if copy.connection and not copy.calls
-        ]
-        return sorted(unused, key=lambda pair: pair[1].last_used)
+            if not upstream.settings.in_process:  # Those cost nothing to start, and their code may change unseen.
+                await self._offers.keep(upstream.name, offer)
 
     def _trim(self, most: int) -> None:
-        closable = []
-        for upstream, copy in self._unused():
-            idle = upstream.settings.idle
-            if idle is not None and monotonic() - copy.last_used >= max(idle, 0.1):
-                copy.stop()
-            elif not (copy.served and copy.link and copy.link.stateful):
-                closable.append(copy)
-        for copy in closable[: max(len(closable) - most, 0)]:
+        """Of the connections with no call or subscription, close the `idle` ones, and all but `most` of the safe."""
+        closable: list[Copy] = []
+        for server in self.servers.values():
+            if server.settings.in_process or server.settings.stays_up:
+                continue
+            idle = server.settings.idle
+            for copy in [copy for copy in server.copies.values() if copy.connection and not copy.calls]:
+                if idle is not None and monotonic() - copy.last_used >= max(idle, 0.1):
+                    copy.stop()
+                elif not (copy.served and copy.link and copy.link.stateful):
+                    closable.append(copy)
+        closable.sort(key=lambda copy: copy.last_used, reverse=True)
+        for copy in closable[most:]:
             copy.stop()
 
     def _trim_soon(self) -> None:
@@ -153,8 +136,7 @@ class Pool:
                 self._trim(settings.max_idle if due else settings.max_open)
 
     async def close(self, drain: float = 0) -> None:
-        for task in self._tasks:
-            task.cancel()
+        self._sweeper.cancel()
         await asyncio.gather(*(each.close(drain) for each in [*self.servers.values(), *self._retiring.values()]))
         for task in list(self._retiring):
             task.cancel()

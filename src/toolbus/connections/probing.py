@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from toolbus.connections.calls import Calls
 from toolbus.connections.http import Refused
 from toolbus.connections.legacy import Legacy
-from toolbus.connections.link import Call, Link
+from toolbus.connections.link import Link
 from toolbus.connections.modern import Modern
 from toolbus.connections.settings import ServerSettings
 from toolbus.protocol.errors import UNSUPPORTED_VERSION, McpError, OutcomeUnknown, TransportError, Unavailable
@@ -21,13 +21,12 @@ Way = tuple[str, bool]  # A transport, and whether to try the modern era on it.
 
 def ways(settings: ServerSettings, remembered: Json) -> list[Way]:
     """What to try, in order: first whatever worked last time."""
-    modern = MODERN in settings.protocol_versions
-    legacy = any(version in LEGACY for version in settings.protocol_versions)
-    known: list[Way] = [("http", modern)] * (settings.transport != "sse") + [("sse", False)] * (
-        legacy and settings.transport != "http"
-    )
-    if settings.command:
-        known = [("stdio", modern)] + [("stdio", False)] * (modern and legacy)  # Some exit at an unknown request.
+    modern, legacy = MODERN in settings.protocol_versions, bool(settings.legacy_versions)
+    if settings.command:  # Some exit at an unknown request, and are then started again for the handshake alone.
+        known = [("stdio", True), ("stdio", False)] if modern and legacy else [("stdio", modern)]
+    else:
+        known = [] if settings.transport == "sse" else [("http", modern)]
+        known += [("sse", False)] if legacy and settings.transport != "http" else []
     last = (remembered.get("transport", ""), False)
     if legacy and remembered.get("modern") is False and last[0] in dict(known):
         return [last, *(way for way in known if way != last)]
@@ -71,23 +70,19 @@ def _may_be_the_way(error: McpError, link: Link) -> bool:
 
 def _explained(error: McpError) -> Unavailable:
     if error.code == UNSUPPORTED_VERSION and isinstance(error.data, dict):
-        return Unavailable(
-            f"speaks only MCP {error.data.get('supported')}. Upgrade toolbus, or see `protocol_versions`"
-        )
+        versions = error.data.get("supported")
+        return Unavailable(f"speaks only MCP {versions}. Upgrade toolbus, or see `protocol_versions`")
     return Unavailable(error.message if isinstance(error, TransportError) else f"refused to open: {error.message}")
 
 
 async def _greet(link: Link, settings: ServerSettings, modern: bool) -> Modern | Legacy:
-    def on_message(message: Json, call: Call | None) -> None:
-        era.on_message(message, call)
-
-    calls = Calls(link, settings, on_message)
+    calls = Calls(link, settings, lambda message, call: era.on_message(message, call))
     newer, older = Modern(calls, settings), Legacy(calls, settings)
     era: Modern | Legacy = older
     probe = asyncio.create_task(_is_modern(newer)) if modern else None
     try:
         if probe:
-            only_modern = not any(version in LEGACY for version in settings.protocol_versions)
+            only_modern = not settings.legacy_versions
             await asyncio.wait([probe], timeout=None if only_modern else _PATIENCE)
             if probe.done() and probe.result():
                 era = newer
@@ -116,7 +111,7 @@ async def _is_modern(era: Modern, again: bool = True) -> bool:
         if error.status not in _NOT_THIS_TRANSPORT:
             raise
     except OutcomeUnknown:
-        if era.calls and era.calls.link.pid:
+        if era.calls.link.pid:
             raise
     except Unavailable:
         raise

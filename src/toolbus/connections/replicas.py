@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Coroutine
-from copy import copy
 from dataclasses import dataclass, field, replace
 from itertools import count
 from time import monotonic
@@ -11,7 +10,7 @@ from typing import Any
 from toolbus.connections.copies import Copy
 from toolbus.connections.offers import Offer
 from toolbus.connections.settings import ServerSettings
-from toolbus.connections.upstream import Surroundings, Upstream
+from toolbus.connections.upstream import Publish, Surroundings, Upstream
 from toolbus.connections.web import origin
 from toolbus.protocol.endpoint import Context, Request
 from toolbus.protocol.errors import McpError, TransportError, Unavailable
@@ -114,10 +113,10 @@ class _Replica:
 class Replicas:
     """It stands wherever an `Upstream` does. Its addresses may change while it runs."""
 
-    in_process = False
-
-    def __init__(self, name: str, settings: ServerSettings, around: Surroundings, offer: Offer | None = None) -> None:
-        self.name, self.offer, self._around = name, offer, around
+    def __init__(
+        self, name: str, settings: ServerSettings, around: Surroundings, publish: Publish, offer: Offer | None
+    ) -> None:
+        self.name, self._around, self._publish, self.offer = name, around, publish, offer
         self._replicas: dict[str, _Replica] = {}
         self._homes: dict[object, _Replica] = {}  # Of stateful conversations, the least recent first.
         self._turns = count(1)
@@ -145,10 +144,8 @@ class Replicas:
             self._spawn(self._retire(replica.upstream))
 
     def _replica(self, url: str, headers: dict[str, str]) -> _Replica:
-        around = copy(self._around)
-        around.publish = self._publish
         settings = replace(self._settings, url=url, replicas=(), headers=headers)
-        return _Replica(Upstream(self.name, settings, around, self.offer))
+        return _Replica(Upstream(self.name, settings, self._around, self._on_offer, self.offer))
 
     def _spawn(self, chore: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         return self._chores.hold(unwatched(chore))
@@ -160,7 +157,7 @@ class Replicas:
         await upstream.close(upstream.settings.max_call_time)
         self._leaving.discard(upstream)
 
-    async def _publish(self, upstream: Upstream, offer: Offer) -> None:
+    async def _on_offer(self, upstream: Upstream, offer: Offer) -> None:
         if (replica := self._replicas.get(upstream.settings.url or "")) and replica.upstream is upstream:
             replica.learn(offer)
             await self._adopt(offer)
@@ -169,7 +166,7 @@ class Replicas:
         """During an upgrade replicas differ, and the latest to change speaks for them all."""
         if offer != self.offer:
             self.offer = offer
-            await self._around.publish(self, offer)
+            await self._publish(self, offer)
 
     @property
     def _upstreams(self) -> list[Upstream]:
@@ -181,7 +178,7 @@ class Replicas:
 
     @property
     def checked(self) -> bool:
-        return any(replica.upstream.checked for replica in self._replicas.values())
+        return any(each.checked for each in self._upstreams)
 
     @property
     def healthy(self) -> bool:
@@ -221,8 +218,12 @@ class Replicas:
 
     def _best(self, replicas: list[_Replica], tool: str) -> _Replica:
         for each in replicas:
-            if not (each.out or each.upstream.shared.connection):
-                each.eject() if each.upstream.shared.state == "failed" else each.upstream.shared.start()
+            if each.out or each.upstream.shared.connection:
+                continue
+            if each.upstream.shared.state == "failed":
+                each.eject()
+            else:
+                each.upstream.shared.start()
         ready = [each for each in replicas if each.upstream.shared.connection and not each.out] or replicas
         paces, now = {each: each.paces.get(tool) or _Pace() for each in ready}, monotonic()
         best = min((pace.seconds for pace in paces.values() if pace.samples), default=0)

@@ -2,10 +2,11 @@
 
 import re
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 from toolbus.connections.login.settings import LoginSettings
-from toolbus.protocol.revisions import REVISIONS, Revision
+from toolbus.protocol.revisions import LEGACY, REVISIONS, Revision
 from toolbus.protocol.units import Duration, Size
 
 # One that still holds a variable belongs to a server with a `problem`.
@@ -83,6 +84,18 @@ class ServerSettings:
     @property
     def stays_up(self) -> bool:
         return self.keep_alive or self.peer  # A peer's lists must stay live.
+
+    @property
+    def in_process(self) -> bool:
+        return bool(self.python or self.builtin)
+
+    @property
+    def legacy_versions(self) -> list[Revision]:
+        return [version for version in LEGACY if version in self.protocol_versions]
+
+    def serves(self, tool: str) -> bool:
+        included = any(fnmatchcase(tool, pattern) for pattern in self.include)
+        return included and not any(fnmatchcase(tool, pattern) for pattern in self.exclude)
 
     def __post_init__(self) -> None:
         ways = [way for way in ("command", "url", "replicas", "python", "builtin") if getattr(self, way)]

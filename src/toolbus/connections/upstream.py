@@ -1,8 +1,8 @@
 """One configured server as an endpoint: its copies, its queue and its breaker."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from toolbus.connections.child import ChildLink
 from toolbus.connections.connection import Connection
-from toolbus.connections.copies import Copy, Launch
+from toolbus.connections.copies import Copy
 from toolbus.connections.health import Breaker
 from toolbus.connections.http import HttpLink, SseLink
 from toolbus.connections.link import Link
@@ -38,6 +38,7 @@ from toolbus.protocol.tasks import Tasks
 from toolbus.protocol.wire import Json
 
 _LONGEST_PAUSE, _LONGEST_WHEN_WANTED = 300.0, 10.0
+Publish = Callable[[Any, Offer], Awaitable[None]]  # Takes a server, and what it now offers.
 
 
 @dataclass
@@ -46,37 +47,34 @@ class Surroundings:
 
     settings: PoolSettings
     logs: Path
-    publish: Callable[[Any, Offer], Awaitable[None]]
     on_open: Callable[[], object]
     builtin: Callable[[str, ServerSettings], Any]  # Makes the server object for a name.
     # The sign-in for a server's name and settings, and the caller whose copy it is.
     credentials: Callable[[str, ServerSettings, str], Credentials | None] = lambda name, settings, owner: None
-    turn: asyncio.Semaphore = field(init=False)
+    _turns: dict[int, asyncio.Semaphore] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        self.turn = asyncio.Semaphore(self.settings.starting)
+    @property
+    def turn(self) -> asyncio.Semaphore:
+        """Servers start a few at a time. An edit to that number is for the starts that come after it."""
+        return self._turns.setdefault(self.settings.starting, asyncio.Semaphore(self.settings.starting))
 
 
 class Upstream:
-    def __init__(self, name: str, settings: ServerSettings, around: Surroundings, offer: Offer | None = None) -> None:
-        self.name, self.settings, self._around = name, settings, around
-        self.offer = offer
+    def __init__(
+        self, name: str, settings: ServerSettings, around: Surroundings, publish: Publish, offer: Offer | None
+    ) -> None:
+        self.name, self.settings, self.around, self._publish, self.offer = name, settings, around, publish, offer
         self.checked = False  # Whether the offer is what the server said in this run.
         self.log = around.logs / f"{quote(name, safe='')[:200]}.log"
         self.breaker = Breaker()
         self.turns = Turns(settings.concurrency, settings.queue)
-        self._launch = Launch(name, settings, self._connect, self._follow, around.turn, self._on_change)
-        self.shared = Copy(self._launch)  # With a narrower scope, it only reads the lists.
+        self.shared = Copy(self)  # With a narrower scope, it only reads the lists.
         self.copies: dict[object, Copy] = {None: self.shared}
         self._per_caller = bool(settings.login and settings.login.per_caller)
         self._scoped = settings.scope != "shared" or self._per_caller
         self._restart: asyncio.TimerHandle | None = None
         self._closed, self._publishing = False, asyncio.Lock()
-        self._ending = Tasks()
-
-    @property
-    def in_process(self) -> bool:
-        return bool(self.settings.python or self.settings.builtin)
+        self._chores = Tasks()  # `stop` waits for these.
 
     @property
     def healthy(self) -> bool:
@@ -127,10 +125,7 @@ class Upstream:
 
     def _answered(self, error: McpError, request: Request) -> McpError:
         """A server's own error. Whatever its code, the tool may have acted first, and then passed on another's."""
-        if error.code in (
-            HEADER_MISMATCH,
-            UNSUPPORTED_VERSION,
-        ):  # Our caller would take it for its own, and try again.
+        if error.code in (HEADER_MISMATCH, UNSUPPORTED_VERSION):  # Our caller would take it for its own, and retry.
             return McpError(INVALID_REQUEST, f"The server {self.name!r} said: {error.message}")
         if request.method != CALL or (self.settings.peer and error.code == UNAVAILABLE):
             return McpError(error.code, error.message, error.data, outcome=error.outcome)
@@ -143,54 +138,52 @@ class Upstream:
         if (copy := self.copies.get(key := session or ctx.caller.name)) is None:
             for unused in [key for key, each in self.copies.items() if key and each.unused]:
                 self._drop(unused)
-            if len(self.copies) > (most := self._around.settings.max_copies):
+            if len(self.copies) > (most := self.around.settings.max_copies):
                 raise self._named(Unavailable(f"already has {most} copies. Set its `idle`, or raise pool.max_copies"))
-            copy = self.copies[key] = Copy(self._launch, ctx.caller.name)
+            copy = self.copies[key] = Copy(self, ctx.caller.name)
             if session:
                 session.on_end.append(lambda: self._drop(key))
         return copy
 
     def _drop(self, key: object) -> None:
         if (copy := self.copies.pop(key, None)) and (life := copy.stop()):
-            self._ending.hold(life)
+            self._chores.hold(life)
 
-    @asynccontextmanager
-    async def _in_process(self) -> AsyncIterator[Connection]:
-        python = self.settings.python
-        server = load(python) if python else self._around.builtin(self.name, self.settings)
-        async with mounted(server, self.settings) as connection:
-            yield connection
+    def connect(self, copy: Copy) -> AbstractAsyncContextManager[Connection]:
+        name, settings = self.name, self.settings
+        if settings.in_process:
+            return mounted(load(settings.python) if settings.python else self.around.builtin(name, settings), settings)
 
-    def _connect(self, copy: Copy) -> AbstractAsyncContextManager[Connection]:
         def link_by(transport: str) -> Link:
-            if url := self.settings.url:
-                web = Network(
-                    url, self.settings.headers, self._around.credentials(self.name, self.settings, copy.owner)
-                )
+            if url := settings.url:
+                web = Network(url, settings.headers, self.around.credentials(name, settings, copy.owner))
                 copy.link = SseLink(url, web) if transport == "sse" else HttpLink(url, web)
             else:
-                copy.link = ChildLink(self.settings, self.log)
+                copy.link = ChildLink(settings, self.log)
             return copy.link
 
-        return self._in_process() if self.in_process else connected(link_by, self.settings, self.offer or {})
+        return connected(link_by, settings, self.offer or {})
 
-    def _follow(self, copy: Copy, connection: Connection) -> Follower:
+    def follow(self, copy: Copy, connection: Connection) -> Follower:
         async def publish(offer: Offer) -> None:
             # What one caller's sign-in or calls add to a copy of their own is not for everyone to see.
-            if copy.owner and (self._per_caller or copy.connection):
-                return
-            async with self._publishing:  # A copy that finds nothing new must still wait until that is in the catalog.
-                if offer != self.offer and not self._closed:
-                    self.offer = offer
-                    await self._around.publish(self, offer)
-            self.checked = True
+            if not (copy.owner and (self._per_caller or copy.connection)):
+                # Were it cut short, the offer would pass for known, and never reach the catalog.
+                await asyncio.shield(self._chores.start(self._adopt(offer)))
 
         return Follower(connection, self.offer or {}, publish)
 
-    def _on_change(self, copy: Copy) -> None:
+    async def _adopt(self, offer: Offer) -> None:
+        async with self._publishing:  # A copy that finds nothing new must still wait until that is in the catalog.
+            if offer != self.offer and not self._closed:
+                self.offer = offer
+                await self._publish(self, offer)
+        self.checked = True
+
+    def on_change(self, copy: Copy) -> None:
         """A copy came up, or failed."""
         if copy.connection:
-            self._around.on_open()
+            self.around.on_open()
         elif copy is self.shared and not self._closed:
             # Start again unasked only where someone would miss it. Any other starts with its next call.
             needed = self.offer is None or self.settings.stays_up or (copy.served and self.settings.command)
@@ -221,7 +214,7 @@ class Upstream:
         if self._restart:
             self._restart.cancel()
         self.breaker.reset()
-        if lives := [*filter(None, [copy.stop() for copy in self.copies.values()]), *self._ending]:
+        if lives := [*filter(None, [copy.stop() for copy in self.copies.values()]), *self._chores]:
             await asyncio.wait(lives)
 
     async def close(self, drain: float = 0) -> None:

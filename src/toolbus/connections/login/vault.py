@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from toolbus.protocol.wire import canonical
 from toolbus.store.database import Store
-from toolbus.store.login_tables import logins
+from toolbus.store.tables import logins
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
