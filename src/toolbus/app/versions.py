@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,13 +16,11 @@ from pydantic import Field
 from toolbus.app.operations import operation
 from toolbus.app.part import Part
 from toolbus.app.settings import Config
-from toolbus.catalog.intake import entries
 from toolbus.catalog.versions.grading import Change, Tools, changes, doubted
-from toolbus.catalog.versions.history import History, Standing
+from toolbus.catalog.versions.history import History
 from toolbus.catalog.versions.lock import Lock, by_name
-from toolbus.connections.offers import read_list
 from toolbus.protocol.endpoint import Context
-from toolbus.protocol.errors import METHOD_NOT_FOUND, McpError, Unavailable, UsageError, not_found
+from toolbus.protocol.errors import McpError, Unavailable, UsageError, not_found
 from toolbus.protocol.revisions import TOOL
 from toolbus.protocol.wire import Json, encode
 from toolbus.store.database import StoreError
@@ -40,13 +38,12 @@ class Versions(Part):
     def __init__(self, node: "Node") -> None:
         super().__init__(node)
         self._lock = Lock()
-        self._standings: dict[str, Standing] | None = None
         self._unlocked: dict[str, list[Change]] = {}  # For each locked server, how it differs from the lock.
         self._reviewing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    @cached_property
-    def _history(self) -> History:
-        return History(self.node.store)
+    async def open(self) -> None:
+        self._history = History(self.node.store)
+        self._standings = await self._history.standings()
 
     @property
     def _file(self) -> Path | None:
@@ -56,16 +53,13 @@ class Versions(Part):
         """A built-in server's tools follow from our own code and the configuration."""
         return server in self.node.catalog.servers and not self.node.catalog.servers[server].builtin
 
-    def _served(self, server: str, names: Iterable[str]) -> set[str]:
-        """Those that `include` and `exclude` let through."""
-        if (settings := self.node.catalog.servers.get(server)) is None:
-            return set(names)
-        return {entry.key for entry in entries(server, settings, TOOL, [{"name": name} for name in names])}
+    def _serves(self, server: str, tool: str) -> bool:
+        """A server that is gone may still be in the lock."""
+        settings = self.node.catalog.servers.get(server)
+        return settings is None or settings.serves(tool)
 
     async def apply(self, config: Config) -> None:
         self._lock = Lock.read(self._file)
-        if self._standings is None:
-            self._standings = await self._history.standings()
 
     async def review(self, server: str, offer: Json) -> Json:
         if not self._watched(server):
@@ -91,7 +85,6 @@ class Versions(Part):
 
     async def _record(self, server: str, listed: list[Json]) -> list[Change] | None:
         """The changes that wait to be accepted, or None if the store cannot say."""
-        assert self._standings is not None
         digest = hashlib.sha256(encode(listed)).hexdigest()
         if server not in self._standings or self._standings[server].digest != digest:
             try:
@@ -108,7 +101,6 @@ class Versions(Part):
                 await self.node.admit(server, upstream.offer)
 
     async def serve(self, service: "Service") -> None:
-        assert self._standings is not None
         while True:
             await asyncio.sleep(_CATCH_UP)
             await self._readmit(name for name in self._servers() if name not in self._standings)
@@ -136,8 +128,7 @@ class Versions(Part):
 
         described = []
         for server, its in found.items():
-            served = self._served(server, (change["tool"] for change in its))
-            for change in (change for change in its if change["tool"] in served):
+            for change in (change for change in its if self._serves(server, change["tool"])):
                 id = f"{server}:{change['tool']}"
                 breaks = users_of(id) if change["grade"] == "breaking" else []
                 described.append({"id": id, "server": server, **change, "breaks": breaks})
@@ -149,7 +140,7 @@ class Versions(Part):
         for server in self._servers():
             if self._lock.covers(server):
                 found[server] = [each for each in self._unlocked.get(server, ()) if each["grade"] != "compatible"]
-            elif standing := (self._standings or {}).get(server):
+            elif standing := self._standings.get(server):
                 found[server] = standing.waiting
         described = self._described(found) if any(found.values()) else []
         return [each | {"locked": self._lock.covers(each["server"])} for each in described]
@@ -199,24 +190,15 @@ class Versions(Part):
 
     async def _accept(self, server: str, wanted: Callable[[str], bool]) -> None:
         async with self._reviewing[server]:
-            if self._standings and (standing := self._standings.get(server)) and standing.waiting:
+            if (standing := self._standings.get(server)) and standing.waiting:
                 self._standings[server] = await self._history.accept(server, standing.digest, wanted)
 
     async def _live(self, server: str) -> Tools:
         """Ask now: a server may have changed without saying so."""
         upstream = self.node.pool.servers[server]
-        await upstream.check()
-        try:
-            listed = await read_list(upstream, TOOL)
-        except McpError as error:
-            if error.code != METHOD_NOT_FOUND:
-                raise
-            listed = []
-        if (offer := (upstream.offer or {}) | {TOOL.field: listed}) != upstream.offer:
-            upstream.offer = offer
-            await self.node.pool.around.publish(upstream, offer)
-        served = self._served(server, live := by_name(listed))
-        return {name: tool for name, tool in live.items() if name in served}
+        await self.node.pool.recheck(server, patience=None)
+        live = by_name((upstream.offer or {}).get(TOOL.field, []))
+        return {name: tool for name, tool in live.items() if self._serves(server, name)}
 
     @operation("owner")
     async def lock(self, ctx: Context, check: bool = False, server: str | None = None) -> Json:

@@ -27,7 +27,10 @@ class Shelf:
         self.entries = entries
         self.by_name: dict[str, Entry] = {}  # By wire name, id or alias.
         self.claims: dict[str, list[Entry]] = {}  # By the URI that their servers know.
-        self._name_by_uri() if kind in (RESOURCE, TEMPLATE) else self._name_by_prefix()
+        if kind in (RESOURCE, TEMPLATE):
+            self._name_by_uri()
+        else:
+            self._name_by_prefix()
         self.by_name |= {entry.id: entry for entry in entries}
         declared = [(alias, entry) for entry in entries for alias in entry.declared("aliases") if ":" not in alias]
         claims = Counter(alias for alias, _ in declared)

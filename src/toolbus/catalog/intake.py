@@ -1,7 +1,6 @@
 """Turning a server's lists into entries. Clients refuse a whole list over one malformed item, so none gets in."""
 
 from collections import Counter
-from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
@@ -10,6 +9,7 @@ from toolbus.connections.settings import ServerSettings
 from toolbus.protocol.revisions import PROMPT, TOOL, Kind
 from toolbus.protocol.schema import Schema
 from toolbus.protocol.wire import Json, encode
+from toolbus.text.parsing import is_deeper_than
 
 _TEXT, _FLAG = {"type": "string"}, {"type": "boolean"}
 
@@ -79,14 +79,8 @@ def _fitted(field: str, value: Any) -> Any:
 
 
 def _is_too_deep(item: Json) -> bool:
-    level: list[Any] = [item]
-    if (text := encode(item)).count(b"{") + text.count(b"[") < _DEEPEST:
-        return False
-    for _ in range(_DEEPEST):
-        members = (each for node in level for each in (node.values() if type(node) is dict else node))
-        if not (level := [each for each in members if type(each) in (dict, list)]):
-            return False
-    return True
+    text = encode(item)  # Counting brackets is much quicker than walking, and clears nearly every item.
+    return text.count(b"{") + text.count(b"[") > _DEEPEST and is_deeper_than(_DEEPEST, item)
 
 
 def _compiles(schema: Json) -> bool:
@@ -133,12 +127,8 @@ def definitions(kind: Kind, items: list[Any]) -> tuple[list[Json], list[str]]:
 
 def entries(server: str, settings: ServerSettings, kind: Kind, items: list[Json]) -> list[Entry]:
     if kind is TOOL:
-        items = [item for item in items if _fits(item, settings.include) and not _fits(item, settings.exclude)]
+        items = [item for item in items if settings.serves(item["name"])]
     # A resource's name need not be unique; those that share one go by their URIs.
     names = Counter(item["name"] for item in items)
     ids = (item["name" if kind in (TOOL, PROMPT) or names[item["name"]] == 1 else kind.key] for item in items)
     return [Entry(kind, server, f"{server}:{id}", item, settings) for id, item in zip(ids, items, strict=True)]
-
-
-def _fits(tool: Json, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatchcase(tool["name"], pattern) for pattern in patterns)

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from toolbus.catalog.versions.grading import Change, Tools, changes, graded
 from toolbus.protocol.wire import Json, decode, encode
 from toolbus.store.database import Store
-from toolbus.store.version_tables import tool_changes, tool_lists
+from toolbus.store.tables import tool_changes, tool_lists
 
 KEPT_FOR_A_TOOL, KEPT_FOR_A_SERVER = 50, 50_000
 
@@ -91,10 +91,10 @@ def _keep(
 def _append(connection: sa.Connection, server: str, found: list[Change], old: Tools, new: Tools) -> None:
     if not found:
         return
-    whole = [{**change, "before": old.get(change["tool"]), "after": new.get(change["tool"])} for change in found]
-    rows = [
-        {"tool": change["tool"].encode(), "change": encode(each)} for change, each in zip(found, whole, strict=True)
-    ]
+    rows = []
+    for change in found:
+        whole = {**change, "before": old.get(change["tool"]), "after": new.get(change["tool"])}
+        rows.append({"tool": change["tool"].encode(), "change": encode(whole)})
     connection.execute(tool_changes.insert().values(server=server, at=time.time()), rows)
     column, rank = tool_changes.c, sa.func.row_number()
     ages = (
