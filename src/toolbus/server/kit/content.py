@@ -45,7 +45,9 @@ class _Media(Block):
 
     def __init__(self, data: bytes | str | os.PathLike[str], mime_type: str | None = None, **annotations: Any) -> None:
         if isinstance(data, str | os.PathLike):
-            mime_type, data = mime_type or mime_type_of(data), Path(data).read_bytes()
+            from mimetypes import guess_type
+
+            mime_type, data = mime_type or guess_type(data)[0], Path(data).read_bytes()
         mime_type = mime_type or next((kind for kind, start in _MAGIC.items() if re.match(start, data)), self._usual)
         kind = self._usual.partition("/")[0]
         super().__init__(annotations, type=kind, data=b64encode(data).decode(), mimeType=mime_type)
@@ -87,12 +89,6 @@ class Message:
         if role not in ("user", "assistant"):  # A client would refuse the whole prompt.
             raise UsageError(f"A message's role is 'user' or 'assistant'. MCP has no {role!r}.")
         self.json = {"role": role, "content": _block(content)}
-
-
-def mime_type_of(path: str | os.PathLike[str]) -> str | None:
-    from mimetypes import guess_type
-
-    return guess_type(path)[0]
 
 
 def is_content(hint: Any) -> bool:

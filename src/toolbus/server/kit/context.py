@@ -105,8 +105,8 @@ class Context:
 
     def _send(self, send: Callable[[Json], None], params: Json) -> _Sent:
         if self._ended:
-            pass
-        elif asyncio._get_running_loop() is (loop := self._task.get_loop()):
+            return _Sent()
+        if asyncio._get_running_loop() is (loop := self._task.get_loop()):
             send(params)
         else:
             loop.call_soon_threadsafe(self._send, send, params)

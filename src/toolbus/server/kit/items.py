@@ -268,7 +268,7 @@ class Resource(Item):
     kind, _options = RESOURCE, ResourceOptions
 
     def __init__(self, uri: str, target: Target, options: Json) -> None:
-        if not isinstance(uri, str) or ":" not in uri:
+        if ":" not in uri:
             raise UsageError('A resource needs a URI with a scheme, as in @server.resource("notes://today").')
         super().__init__(target, options)
         self.listing[self.kind.key] = uri

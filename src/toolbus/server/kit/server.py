@@ -90,7 +90,9 @@ class Server(Answers):
         """Take tools, what is disabled and the log level from a JSON or YAML file, and follow its changes."""
         from toolbus.server.kit.watched import WatchedFile
 
-        self.lifespan(WatchedFile(self, path).following)
+        file = WatchedFile(self, path)
+        self.lifespan(file.lifespan)
+        self.while_running(file.follow)
 
     set_log_level = staticmethod(logs.set_level)
 

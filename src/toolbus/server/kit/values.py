@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -105,11 +105,18 @@ def _plain_list(items: list[Any]) -> list[Any]:
         kind: Any = kinds.pop()
         if kind is dict and {*map(type, keys := set().union(*items))} == {str}:
             if min(map(len, items)) == len(keys):
-                return _by_column([*map(dict.copy, items)], keys)
+                rows = [*map(dict.copy, items)]
+                for key in keys:
+                    if not _are_plain(column := [*map(itemgetter(key), rows)]):
+                        _fill(rows, key, column)
+                return rows
             if _are_plain([*chain.from_iterable(map(dict.values, items))]):
                 return [*map(dict.copy, items)]
         if names := _dataclass_fields(kind):
-            return _by_column(_rows(items, names), names)
+            rows = [{} for _ in items]
+            for name in names:
+                _fill(rows, name, [*map(attrgetter(name), items)])
+            return rows
         if hasattr(kind, "__pydantic_fields__") and package_of(kind) != "fastmcp":
             return _plain_list(_from_pydantic(items))
     return [*map(plain, items)]
@@ -121,22 +128,8 @@ def _are_plain(items: list[Any]) -> bool:
     return isfinite(sum(items if len(kinds) == 1 else filter(float.__instancecheck__, items)))
 
 
-def _rows(instances: list[Any], names: list[str]) -> list[Json]:
-    rows: list[Json] = [{} for _ in instances]
-    for name in names:
-        _fill(rows, name, map(attrgetter(name), instances))
-    return rows
-
-
-def _by_column(rows: list[Json], names: Iterable[str]) -> list[Json]:
-    for name in names:
-        if not _are_plain(column := [*map(itemgetter(name), rows)]):
-            _fill(rows, name, _plain_list(column))
-    return rows
-
-
-def _fill(rows: list[Json], name: str, column: Iterable[Any]) -> None:
-    for row, item in zip(rows, column, strict=True):
+def _fill(rows: list[Json], name: str, column: list[Any]) -> None:
+    for row, item in zip(rows, _plain_list(column), strict=True):
         row[name] = item
 
 

@@ -99,8 +99,7 @@ class Mounted(Web):
         if options.get("token") is not None or options.get("verify"):
             options.setdefault("host", "0.0.0.0")  # We may be reached by any name. Nothing is bound.
         super().__init__(server, **options)
-        self._held: AsyncExitStack | None = None
-        self._starting = asyncio.Lock()
+        self._held, self._is_set_up = AsyncExitStack(), False
         self._requests = 0
         self.connections = lambda: self._requests
 
@@ -113,16 +112,12 @@ class Mounted(Web):
         finally:
             await self.http.end_streams()
             self.http.close()
-            held, self._held = self._held, None
-            if held:
-                await held.aclose()
+            self._is_set_up = False
+            await self._held.aclose()
 
     async def _set_up(self) -> None:
-        async with self._starting:
-            if self._held is None:
-                held = AsyncExitStack()
-                await held.enter_async_context(self._server.running())
-                self._held = held
+        await self._held.enter_async_context(self._server.running())  # Requests that come together share one.
+        self._is_set_up = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Transmit) -> None:
         if scope["type"] == "lifespan":
@@ -131,7 +126,7 @@ class Mounted(Web):
         if self._open_to_all and scope.get("client") and not is_loopback(scope["client"][0]):
             refusal = HttpError(403, "Callers from other machines need asgi(token=) or asgi(verify=).", code=DENIED)
             return await respond(send, refusal.status, refusal.reply(None))
-        if self._held is None:
+        if not self._is_set_up:
             await self._set_up()
         self._requests += 1
         try:
