@@ -1,5 +1,3 @@
-import importlib
-import pkgutil
 import sqlite3
 from contextlib import closing
 
@@ -10,7 +8,6 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from services import postgres  # noqa: F401
 
-import toolbus.store
 from toolbus import UsageError
 from toolbus.store import database
 from toolbus.store.database import Store, StoreError
@@ -18,8 +15,6 @@ from toolbus.store.tables import metadata, replies
 
 
 def test_the_migrations_build_exactly_the_tables(tmp_path):
-    for module in pkgutil.iter_modules(toolbus.store.__path__, "toolbus.store."):
-        importlib.import_module(module.name)
     store = Store(tmp_path / "store.db")
     assert store.transact(lambda connection: compare_metadata(MigrationContext.configure(connection), metadata)) == []
 

@@ -13,7 +13,7 @@ from toolbus.connections.mounting import load
 from toolbus.protocol.endpoint import Caller, Context, Request
 from toolbus.protocol.errors import McpError
 from toolbus.protocol.results import Result
-from toolbus.store.policy_tables import usage
+from toolbus.store.tables import usage
 
 FILE = str(Path(__file__).with_name("vault.py"))
 VAULT = {"python": f"{FILE}:server", "tags": ["secret"]}

@@ -16,8 +16,8 @@ from toolbus.app.node import Node
 from toolbus.protocol.endpoint import Caller
 from toolbus.protocol.errors import UNAVAILABLE
 from toolbus.server.asgi import HttpError
-from toolbus.store.console_tables import spent
 from toolbus.store.database import StoreError
+from toolbus.store.tables import spent
 
 if TYPE_CHECKING:
     from cryptography.fernet import Fernet

@@ -19,6 +19,8 @@ _STATUS = {"not_found": 404, "denied": 403, "unavailable": 503}
 _VERSIONS = re.compile(rf"servers/({NAME})/versions(?:/([ -~]+))?")
 _PRINTABLE = r"^[^\x00-\x1f]*$"
 
+Publish = Callable[[Caller, Json], Awaitable[Json]]
+
 
 class _Query(Shape):
     limit: int = Field(30, ge=1, le=100)
@@ -29,14 +31,7 @@ class _Query(Shape):
     q: str = ""  # Ours: rank by what the tools do.
 
 
-async def answer(
-    hosted: Hosted,
-    publish: Callable[[Caller, Json], Awaitable[Json]],
-    gate: Gate,
-    scope: Scope,
-    receive: Receive,
-    send: Transmit,
-) -> None:
+async def answer(hosted: Hosted, publish: Publish, gate: Gate, scope: Scope, receive: Receive, send: Transmit) -> None:
     path = scope["path"].removeprefix(scope["root_path"]).strip("/").partition("/")[2]
     try:
         caller = await gate.caller(dict(scope["headers"]))

@@ -25,8 +25,7 @@ from toolbus.protocol.errors import LIMITED, McpError, Unavailable
 from toolbus.protocol.revisions import CALL
 from toolbus.protocol.wire import Json
 from toolbus.store.database import Store
-from toolbus.store.market_tables import charges, holds, spending
-from toolbus.store.policy_tables import usage
+from toolbus.store.tables import charges, holds, spending, usage
 
 log = logging.getLogger("toolbus.market")
 _RETRY, _BATCH, _PATIENCE = 0.5, 500, 10.0

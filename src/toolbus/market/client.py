@@ -70,9 +70,8 @@ class Client:
 
     async def _page(self, **query: Any) -> tuple[dict[str, Json], Json]:
         """By name. A malformed item spoils only itself."""
-        reply = await self._request(
-            "servers?" + urlencode({"version": "latest"} | {k: v for k, v in query.items() if v})
-        )
+        given = {key: value for key, value in query.items() if value}
+        reply = await self._request(f"servers?{urlencode({'version': 'latest'} | given)}")
         servers, metadata = reply.get("servers", ()), reply.get("metadata") or {}
         if not isinstance(servers, list | None) or not isinstance(metadata, dict):
             raise UsageError(f"{origin(self.url)} does not answer as a registry does. Check the address.")

@@ -18,7 +18,7 @@ from toolbus.protocol.errors import DENIED, McpError, UsageError, not_found
 from toolbus.protocol.revisions import TOOL
 from toolbus.protocol.wire import Json, decode, encode
 from toolbus.store.database import Store
-from toolbus.store.market_tables import listings, publishers
+from toolbus.store.tables import listings, publishers
 
 if TYPE_CHECKING:
     from toolbus.market.finding import ServerIndex
@@ -77,9 +77,8 @@ class Hosted:
 
     def _add(self, connection: sa.Connection, listing: Listing, publisher: str, row: Json) -> None:
         name, version = listing.name, listing.version
-        claim = self._store.insert(publishers).values(name=name.lower(), publisher=publisher)
-        # The update changes nothing, and makes others who publish this name wait their turn.
-        claim = claim.on_conflict_do_update(index_elements=["name"], set_={"name": name.lower()})
+        # This also makes others who publish this name wait their turn.
+        claim = self._store.claim(publishers, "name", name=name.lower(), publisher=publisher)
         if connection.scalar(claim.returning(publishers.c.publisher)) != publisher:
             raise McpError(DENIED, f"{name} belongs to another publisher, who alone can add a version.")
         same = sa.func.lower(listings.c.name) == name.lower()

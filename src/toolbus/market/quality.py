@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from toolbus.market.settings import Subscription
 from toolbus.protocol.wire import Json
 from toolbus.store.database import Store
-from toolbus.store.policy_tables import usage
+from toolbus.store.tables import usage
 
 _DEFINITIONS, _SUCCESS, _SPEED = 50, 35, 15
 _ENOUGH_CALLS, _DAYS = 20, 30

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from toolbus.mesh.agreeing import secret_mark
 from toolbus.protocol.errors import UsageError
 from toolbus.store.database import Store
-from toolbus.store.policy_tables import marks
+from toolbus.store.tables import marks, metadata
 
 _BATCH = 5000
 # A node writes these merely by being tried, so they do not make a database one that is in use.
@@ -18,11 +18,8 @@ def move(source: Store, target: Store, secrets: Mapping[str, str]) -> dict[str, 
     """Copy every table and the secrets, and return each table's number of rows. This blocks."""
 
     def copy(reading: sa.Connection, writing: sa.Connection) -> dict[str, int]:
-        old, new = sa.MetaData(), sa.MetaData()
-        old.reflect(reading, only=lambda name, _: name != "alembic_version")
-        new.reflect(writing, only=list(old.tables))
-        _make_room(writing, new)
-        counts = {table.name: _copy(reading, writing, table, new.tables[table.name]) for table in old.sorted_tables}
+        _make_room(writing)
+        counts = {table.name: _copy(reading, writing, table) for table in metadata.sorted_tables}
         for name, value in secrets.items():
             writing.execute(target.upsert(marks, name=secret_mark(name), value=value))
         return counts
@@ -34,8 +31,8 @@ def move(source: Store, target: Store, secrets: Mapping[str, str]) -> dict[str, 
         raise UsageError(f"Nothing was moved, as PostgreSQL refused a row: {error.orig}") from None
 
 
-def _make_room(writing: sa.Connection, tables: sa.MetaData) -> None:
-    for table in tables.sorted_tables:
+def _make_room(writing: sa.Connection) -> None:
+    for table in metadata.sorted_tables:
         writing.execute(sa.text(f'LOCK TABLE "{table.name}"'))
         if table.name in _REPLACEABLE:
             writing.execute(table.delete())
@@ -43,12 +40,12 @@ def _make_room(writing: sa.Connection, tables: sa.MetaData) -> None:
             raise UsageError(f"Nothing was moved: that database already has rows in {table.name}. Use an empty one.")
 
 
-def _copy(reading: sa.Connection, writing: sa.Connection, old: sa.Table, new: sa.Table) -> int:
+def _copy(reading: sa.Connection, writing: sa.Connection, table: sa.Table) -> int:
     count = 0
-    for rows in reading.execute(old.select()).mappings().partitions(_BATCH):
-        writing.execute(new.insert(), [dict(row) for row in rows])
+    for rows in reading.execute(table.select()).mappings().partitions(_BATCH):
+        writing.execute(table.insert(), [dict(row) for row in rows])
         count += len(rows)
-    if (serial := new.autoincrement_column) is not None:  # New rows must be numbered after the old.
-        sequence = sa.func.pg_get_serial_sequence(new.name, serial.name)
+    if (serial := table.autoincrement_column) is not None:  # New rows must be numbered after the old.
+        sequence = sa.func.pg_get_serial_sequence(table.name, serial.name)
         writing.execute(sa.select(sa.func.setval(sequence, sa.func.max(serial))))
     return count

@@ -18,7 +18,7 @@ from toolbus.protocol.endpoint import OWNER, Caller, Context
 from toolbus.protocol.errors import DENIED, LIMITED, McpError, ToolError, UsageError
 from toolbus.protocol.wire import Json, canonical, decode, encode
 from toolbus.store.database import Store, StoreError
-from toolbus.store.policy_tables import approvals
+from toolbus.store.tables import approvals
 from toolbus.telemetry.logs import trace_id
 
 MOST_PENDING, LARGEST_ARGUMENTS = 100, 4 * 2**20
@@ -47,9 +47,8 @@ class Approvals:
 
         def work(connection: sa.Connection) -> sa.Row[Any]:
             now = self._expire(connection)
-            insert = self._store.insert(approvals).values(**new, created=now, expires=now + self.lifetime)
-            insert = insert.on_conflict_do_update(index_elements=["call"], set_={"call": call})
-            row = connection.execute(insert.returning(approvals)).one()
+            claim = self._store.claim(approvals, "call", **new, created=now, expires=now + self.lifetime)
+            row = connection.execute(claim.returning(approvals)).one()
             pending = sa.select(sa.func.count()).where(_pending(), approvals.c.caller == caller.name)
             if row.id == new["id"] and connection.execute(pending).scalar_one() > MOST_PENDING:
                 raise McpError(LIMITED, f"{MOST_PENDING} of your calls already wait for approval. Have those decided.")

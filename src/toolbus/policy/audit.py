@@ -18,7 +18,7 @@ from toolbus.policy.times import from_micros, to_micros
 from toolbus.protocol.errors import Unavailable
 from toolbus.protocol.wire import Json, decode
 from toolbus.store.database import Store, StoreError
-from toolbus.store.policy_tables import NOT_OK, audit, marks
+from toolbus.store.tables import NOT_OK, audit, marks
 
 log = logging.getLogger("toolbus.policy")
 # While the journal grows by more than `_BUSY` bytes a second, folding waits, up to a backlog or a delay.

@@ -16,7 +16,7 @@ from toolbus.policy.journal import is_abandoned, lines_in, remove, segments
 from toolbus.policy.recording import FIELDS
 from toolbus.protocol.revisions import CALL
 from toolbus.store.database import Store
-from toolbus.store.policy_tables import audit, journals, marks, usage
+from toolbus.store.tables import audit, journals, marks, usage
 
 log = logging.getLogger("toolbus.policy")
 DAY = 86_400_000_000
@@ -116,7 +116,7 @@ def _add_rows(dialect: str) -> sa.Executable:
     return audit.insert().from_select(list(columns), sa.select(*columns.values()).select_from(each))
 
 
-def _add_usage(store: Store, after: int) -> sa.Executable:
+def _add_usage(store: Store, after: int) -> Any:
     keys = [audit.c.at // sa.literal_column(str(DAY), sa.BigInteger), audit.c.caller, audit.c.sent_to]
     sums = {
         "calls": sa.func.count(),
@@ -128,5 +128,4 @@ def _add_usage(store: Store, after: int) -> sa.Executable:
     )
     insert = store.insert(usage).from_select(["day", "caller", "tool", *sums], new.group_by(*keys))
     added = {name: usage.c[name] + insert.excluded[name] for name in sums}
-    statement: sa.Executable = insert.on_conflict_do_update(index_elements=list(usage.primary_key), set_=added)
-    return statement
+    return insert.on_conflict_do_update(index_elements=list(usage.primary_key), set_=added)

@@ -26,6 +26,8 @@ _KEY_TYPES = {"EdDSA": "OKP", "Ed25519": "OKP"} | {
 }
 with suppress(ValueError):  # RFC 9864's name for EdDSA, unless PyJWT has learned it.
     jwt.register_algorithm("Ed25519", jwt.get_algorithm_by_name("EdDSA"))
+# Only a token that the issuer has signed gets so far as these, so strangers cannot fill the log.
+_MISFITS = (jwt.InvalidAudienceError, jwt.InvalidIssuerError, jwt.MissingRequiredClaimError)
 KEYS_PAUSE, _KEYS_FRESH, _KEYS_USABLE = 10, 300, 3600
 _LEEWAY, _REMEMBERED_FOR, _MOST_REMEMBERED = 30, 60, 10_000
 
@@ -60,11 +62,7 @@ class Issuer:
         try:
             claims = await self._claims(token)
         except (jwt.PyJWTError, TypeError, ValueError) as error:
-            # Only a token that the issuer has signed gets so far as these, so strangers cannot fill the log.
-            is_misfit = isinstance(
-                error, jwt.InvalidAudienceError | jwt.InvalidIssuerError | jwt.MissingRequiredClaimError
-            )
-            log.log(logging.WARNING if is_misfit else logging.DEBUG, "a JWT was refused: %s", error)
+            log.log(logging.WARNING if isinstance(error, _MISFITS) else logging.DEBUG, "a JWT was refused: %s", error)
             return None
         name = claims[self.settings.name_claim]
         if not isinstance(name, str) or not 0 < len(name) <= 255 or not name.isprintable():
@@ -104,14 +102,12 @@ class Issuer:
         return [value for value in found if isinstance(value, str)] if isinstance(found, list) else []
 
     async def _key(self, id: str | None, algorithm: str) -> Json:
+        kind = _KEY_TYPES[algorithm]
+
         def matching() -> list[Json]:
             """Keys of different types may share an id."""
             named = (key for key in self._keys if id in (None, key.get("kid")))
-            return [
-                key
-                for key in named
-                if (key.get("kty"), key.get("alg", algorithm)) == (_KEY_TYPES[algorithm], algorithm)
-            ]
+            return [key for key in named if key.get("kty") == kind and key.get("alg", algorithm) == algorithm]
 
         age = time.monotonic() - self._fetched_at
         must_wait = age > _KEYS_USABLE or not matching()  # An issuer that hangs delays nobody whose key is known.

@@ -19,7 +19,7 @@ from toolbus.protocol.errors import LIMITED, McpError, UsageError
 from toolbus.protocol.revisions import CALL
 from toolbus.protocol.wire import Json
 from toolbus.store.database import Store
-from toolbus.store.policy_tables import quotas
+from toolbus.store.tables import quotas
 
 if TYPE_CHECKING:
     from toolbus.policy.shared_windows import SharedWindows

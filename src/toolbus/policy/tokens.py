@@ -16,7 +16,7 @@ from toolbus.protocol.errors import DENIED, McpError, Unavailable, UsageError, d
 from toolbus.protocol.tasks import unwatched
 from toolbus.protocol.wire import Json
 from toolbus.store.database import Store
-from toolbus.store.policy_tables import marks, tokens
+from toolbus.store.tables import marks, tokens
 
 PREFIX = "toolbus_"
 # What was read from the store is read again in the background after the first age, and not trusted after the second.

@@ -49,11 +49,8 @@ class Store:
             self._migrate()
         except StoreError as error:
             self.close()
-            fix = (
-                "If it is damaged, restore it, or move it away to start afresh"
-                if isinstance(where, Path)
-                else "Check that it is up"
-            )
+            damaged = "If it is damaged, restore it, or move it away to start afresh"
+            fix = damaged if isinstance(where, Path) else "Check that it is up"
             raise UsageError(f"{error.message} It is at {self._place}. {fix}.") from None
         except UsageError:
             self.close()
@@ -107,11 +104,13 @@ class Store:
         """An INSERT that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
         return import_module(f"sqlalchemy.dialects.{self.engine.name}").insert(table)
 
-    def upsert(self, table: sa.Table, **values: Any) -> sa.Executable:
-        statement: sa.Executable = (
-            self.insert(table).values(values).on_conflict_do_update(index_elements=list(table.primary_key), set_=values)
-        )
-        return statement
+    def upsert(self, table: sa.Table, **values: Any) -> Any:
+        insert = self.insert(table).values(values)
+        return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=values)
+
+    def claim(self, table: sa.Table, key: str, /, **values: Any) -> Any:
+        """An INSERT that leaves a row with that key as it is, but locks it, so that `returning` gives either."""
+        return self.insert(table).values(values).on_conflict_do_update(index_elements=[key], set_={key: values[key]})
 
     def close(self) -> None:
         self._threads.shutdown()

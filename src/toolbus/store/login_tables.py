@@ -1,15 +1,5 @@
-"""The table of sign-ins to upstream servers."""
+"""Moved to `tables.py`."""
 
-from sqlalchemy import Column, Float, LargeBinary, String, Table
+from toolbus.store.tables import logins
 
-from toolbus.store.tables import metadata
-
-logins = Table(
-    "logins",
-    metadata,
-    Column("key", String, primary_key=True),
-    Column("server", String, nullable=False),
-    Column("caller", String, nullable=False),
-    Column("sealed", LargeBinary, nullable=False),
-    Column("expires", Float),
-)
+__all__ = ["logins"]
