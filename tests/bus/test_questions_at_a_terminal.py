@@ -1,15 +1,16 @@
 """A server's question, put to the person who ran a command."""
 
+import json
 import os
 import pty
 import signal
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from subprocess import PIPE, Popen
 
 import pytest
 from bus.rig import kit
 from bus.test_cli import written
-from support import PATIENCE, TOOLBUS, toolbus
+from support import PATIENCE, TOOLBUS, serving, toolbus, until
 
 from toolbus.cli.asking import terminal_context
 
@@ -68,17 +69,27 @@ async def test_an_address_is_shown_with_its_real_host(url, said, monkeypatch, ca
     assert url in (shown := capsys.readouterr().err) and said in shown
 
 
-def test_the_command_says_whose_question_it_is(tmp_path):
-    with terminal("y|teal|y|") as stdin:
-        done = toolbus("call", "-c", written(tmp_path, up=kit()), "up:ask", input=None, stdin=stdin)
-    assert done.stdout == "teal\n" and "The server of up:ask asks: Which colour?" in done.stderr
+async def test_an_optional_field_is_typed_by_its_choices(monkeypatch, capsys):
+    fields = {"zip": {"anyOf": [{"type": "string"}, {"type": "null"}], "description": "Postcode"}}
+    given = await answer({"message": "Where?", "requestedSchema": {"properties": fields}}, "y|1234|y", monkeypatch)
+    assert given["content"] == {"zip": "1234"} and "zip (Postcode):" in capsys.readouterr().err
 
 
-def test_ctrl_c_does_not_wait_for_an_answer(tmp_path):
-    command = [TOOLBUS, "call", "-c", written(tmp_path, up=kit()), "up:ask"]
-    with terminal("") as stdin:
-        process = Popen(command, stdin=stdin, stderr=PIPE)
-        assert b"asks" in process.stderr.readline()
-        process.send_signal(signal.SIGINT)
-        process.communicate(timeout=PATIENCE)
-    assert process.returncode == 130
+@pytest.mark.parametrize("node_runs", [False, True])
+async def test_a_command_says_whose_question_it_is_and_ctrl_c_cancels_the_call(node_runs, tmp_path):
+    config = written(tmp_path, up=kit())
+
+    def outcomes():
+        return [row["outcome"] for row in json.loads(toolbus("audit", "-c", config, "--json").stdout)]
+
+    with serving(config) if node_runs else nullcontext():
+        with terminal("y|teal|y|") as stdin:
+            done = toolbus("call", "-c", config, "up:ask", input=None, stdin=stdin)
+        assert done.stdout == "teal\n" and "The server of up:ask asks: Which colour?" in done.stderr
+        with terminal("") as stdin:
+            process = Popen([TOOLBUS, "call", "-c", config, "up:ask"], stdin=stdin, stderr=PIPE)
+            assert b"asks" in process.stderr.readline()
+            process.send_signal(signal.SIGINT)
+            process.communicate(timeout=PATIENCE)
+        assert process.returncode == 130
+        assert await until(lambda: outcomes() == ["ok", "cancelled"])

@@ -47,6 +47,17 @@ async def test_every_outcome_is_recorded(tmp_path):
         assert await usage(bus) == [("vault:fail", 1, 0), ("vault:hang", 1, 0), ("vault:look", 1, 1)]
 
 
+async def test_words_that_make_no_arguments_are_recorded_alike_for_what_is_hidden_and_what_is_absent():
+    async with governed(roles=STAFF) as bus:
+        assert (await bus.operate("call", id="vault__look", words=["shelves=top"]))["isError"]
+        for name, id in [("prompt", "vault:briefing"), ("call", "vault__burn"), ("call", "vault__none")]:
+            with pytest.raises(UsageError, match="has no `=`"):
+                await operate(bus, ANN, name, id=id, words=["top"])
+        rows = (await bus.operate("audit", outcome="invalid"))[::-1]
+        assert [row["tool"] for row in rows] == ["vault:look", "vault:briefing", "vault__burn", "vault__none"]
+        assert [row["method"] for row in rows[:2]] == ["tools/call", "prompts/get"] and not ran()
+
+
 async def test_values_are_hashed_with_a_key_that_lasts(home):
     for shelf in ("hunter2", "hunter2", "hunter3"):
         async with governed() as bus:

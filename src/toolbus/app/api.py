@@ -8,8 +8,7 @@ from toolbus.policy.recording import TRACEPARENT
 from toolbus.protocol import messages
 from toolbus.protocol.endpoint import Context
 from toolbus.protocol.errors import INVALID_PARAMS, McpError, OutcomeUnknown, UsageError
-from toolbus.protocol.revisions import TOOLBUS_VERSION
-from toolbus.protocol.wire import MAX_MESSAGE
+from toolbus.protocol.wire import MAX_MESSAGE, Json
 from toolbus.server.asgi import HttpError, Receive, Scope, Transmit, read_body, respond
 from toolbus.server.exchange import Exchange
 from toolbus.server.front import Line
@@ -19,6 +18,15 @@ from toolbus.telemetry.logs import Sampled, traceparent
 from toolbus.telemetry.spans import new_trace
 
 _STATUS = {"invalid": 400, "not_found": 404, "denied": 403, "limited": 429, "unavailable": 503}
+
+
+async def posted(scope: Scope, receive: Receive, limit: int) -> Json:
+    """The JSON object in a POST's body."""
+    if scope["method"] != "POST":
+        raise HttpError(405, "Use POST here.", [(b"allow", b"POST")])
+    if not isinstance(arguments := messages.parse(await read_body(receive, limit) or b"{}"), dict):
+        raise HttpError(400, "The body must be a JSON object of arguments.")
+    return arguments
 
 
 class Api:
@@ -33,15 +41,9 @@ class Api:
         trace = headers.get(b"traceparent", b"").decode("latin-1")
         ctx = Context(await self._gate.caller(headers), trace=trace if TRACEPARENT.fullmatch(trace) else new_trace())
         if name == "openapi.json":
-            return await respond(send, 200, self._operations.openapi(TOOLBUS_VERSION))
-        if scope["method"] != "POST":
-            raise HttpError(405, "Use POST here.", [(b"allow", b"POST")])
-        if not isinstance(arguments := messages.parse(await read_body(receive, MAX_MESSAGE) or b"{}"), dict):
-            raise HttpError(400, "The body must be a JSON object of the operation's arguments.")
-        exchange, streams = (
-            Exchange(receive, send, headers, self._gate),
-            b"text/event-stream" in headers.get(b"accept", b""),
-        )
+            return await respond(send, 200, self._operations.openapi())
+        arguments, exchange = await posted(scope, receive, MAX_MESSAGE), Exchange(receive, send, headers, self._gate)
+        streams = b"text/event-stream" in headers.get(b"accept", b"")
         traceparent.set(ctx.trace)
         began = perf_counter()
         work = asyncio.ensure_future(self._operations(name, ctx, arguments))

@@ -25,7 +25,7 @@ def from_words(tool: str, schema: Json, words: list[str]) -> Json:
                 raise UsageError(f"{word!r} has no `=`. Write arguments as key=value, or as one JSON object.")
             texts.setdefault(key, []).append(text)
         known = schema.get("properties") or {}
-        arguments = {key: _value(key, each, known.get(key), schema) for key, each in texts.items()}
+        arguments = {key: from_texts(key, each, known.get(key), schema) for key, each in texts.items()}
     if unknown := strangers(schema, arguments):
         raise invalid_arguments(tool, unknown_arguments(schema, unknown))
     return arguments
@@ -54,12 +54,13 @@ def _types(choices: list[Json]) -> list[Any]:
     return [one for each in named for one in (each if isinstance(each, list) else [each])] + listed
 
 
-def _value(key: str, texts: list[str], schema: Any, root: Json, depth: int = 0) -> Any:
+def from_texts(key: str, texts: list[str], schema: Any, root: Json, depth: int = 0) -> Any:
+    """One argument's value. Several texts make a list."""
     choices = _choices(schema, root, set()) if depth < _DEEPEST else []  # A list may be of lists like itself.
     types = _types(choices)
     if "array" in types and (len(texts) > 1 or not (texts[0].lstrip().startswith("[") or "string" in types)):
         items = next((each["items"] for each in choices if "items" in each), None)
-        return [_value(key, [text], items, root, depth + 1) for text in texts]
+        return [from_texts(key, [text], items, root, depth + 1) for text in texts]
     if len(texts) > 1:
         raise UsageError(f"{key} is given {len(texts)} times, but it is not a list.")
     if "string" in types and not ("array" in types and texts[0].startswith("[")):

@@ -3,14 +3,16 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from toolbus.app.agents import Agents
-from toolbus.app.cluster import Cluster
-from toolbus.app.governance import Governance
+from toolbus.app.browsing import Browsing
+from toolbus.app.cluster.wiring import Cluster
+from toolbus.app.governance.wiring import Governance
 from toolbus.app.logins import Logins
-from toolbus.app.market import Market
-from toolbus.app.observing import Observing
+from toolbus.app.market.wiring import Market
+from toolbus.app.observing.waterfall import Waterfall
+from toolbus.app.observing.wiring import Observing
 from toolbus.app.operations import Operations
 from toolbus.app.servers import Servers
 from toolbus.app.settings import Config
@@ -27,9 +29,14 @@ from toolbus.protocol.listeners import Listeners
 from toolbus.protocol.wire import Json
 from toolbus.store.database import Store
 
+if TYPE_CHECKING:
+    from toolbus.app.serving import Service
+
 
 class Node:
     """Use it as `async with Node(config) as node`."""
+
+    service: "Service | None" = None  # Set once its port is open.
 
     def __init__(self, config: Config, state: State | None = None, middleware: Sequence[Middleware] = ()) -> None:
         self.config, self.state = config, state or State.of(config.path)
@@ -42,17 +49,19 @@ class Node:
         self.using, self.servers, self.market = Using(self), Servers(self), Market(self)
         self.parts = [
             *(self.observing, self.cluster, self.governance, self.versions, self.logins),
-            *(self.agents, self.using, self.servers, self.market),
+            *(self.agents, self.using, self.servers, self.market, Browsing(self), Waterfall(self)),
         ]
         self.operations = Operations(self.parts, self.governance.stands)
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
-            self.store = await asyncio.to_thread(Store, self.cluster.database() or self.state.directory() / "store.db")
+            database = self.cluster.settings.database or self.state.directory() / "store.db"
+            self.store = await asyncio.to_thread(Store, database)
             stack.callback(self.store.close)
-            for part in self.parts:
-                stack.push_async_callback(part.close)
             self.catalog = Catalog(self.listeners.changed, self.state.folder / "search")
+            for part in self.parts:
+                await part.open()
+                stack.push_async_callback(part.close)
             logs = self.state.directory("logs")
             self.pool = Pool(self.config.settings.pool, self.store, logs, self.admit, self.servers.builtin)
             stack.push_async_callback(self.pool.close)

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError, create_model
 
 from toolbus.protocol.endpoint import Caller, Context
 from toolbus.protocol.errors import DENIED, McpError, UsageError, not_found
+from toolbus.protocol.revisions import TOOLBUS_VERSION
 from toolbus.protocol.wire import Json
 
 # `anyone` is any known caller: such an operation shows and does only what that caller's roles allow.
@@ -64,7 +65,7 @@ class Operations:
             raise UsageError(f"Invalid arguments for {name}: {'; '.join(problems)}.") from None
         return await found.run(ctx, **dict(checked))
 
-    def openapi(self, version: str) -> Json:
+    def openapi(self) -> Json:
         paths: Json = {}
         schemas: Json = {}
         for name, each in self.by_name.items():
@@ -79,7 +80,7 @@ class Operations:
             paths[f"/api/{name}"] = {"post": post}
         return {
             "openapi": "3.1.0",
-            "info": {"title": "toolbus admin API", "version": version},
+            "info": {"title": "toolbus admin API", "version": TOOLBUS_VERSION},
             "paths": paths,
             "components": {"schemas": schemas, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
             "security": [{"token": []}],

@@ -16,6 +16,9 @@ class Part:
     def __init__(self, node: "Node") -> None:
         self.node = node
 
+    async def open(self) -> None:
+        """Set up, once the node has its store and catalog. `close` undoes it."""
+
     async def apply(self, config: Config) -> None:
         """Take up a configuration, at the start and after each edit, before the servers and the road do.
 

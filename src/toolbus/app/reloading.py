@@ -1,9 +1,8 @@
-"""Hot reload: a running node follows edits to its file."""
+"""Hot reload: a running node follows edits to its file, and to those that go with it."""
 
 import asyncio
 import logging
 from collections.abc import Callable
-from pathlib import Path
 
 from toolbus.app.config import load
 from toolbus.app.node import Node
@@ -15,13 +14,15 @@ log = logging.getLogger("toolbus.app")
 _LOOK_EVERY = 0.5  # Looking works on any disk and through any link, which file events do not.
 
 
-async def follow_edits(node: Node, file: Path, adjust: Callable[[Config], Config]) -> None:
+async def follow_edits(node: Node, adjust: Callable[[Config], Config] = lambda config: config) -> None:
     """Apply each saved version, through `adjust`. One that is broken leaves the last good one running."""
+    if (file := node.config.path) is None:
+        return
     lock = file.with_name("toolbus.lock")
     watched = (file, file.with_name(".env"), lock)
 
     def versions() -> list[bytes | None]:
-        return [each.read_bytes() if each.is_file() else None for each in watched]
+        return [each.read_bytes() if each.is_file() else None for each in (*watched, *node.agents.files)]
 
     applied = None
     while True:
@@ -36,7 +37,7 @@ async def follow_edits(node: Node, file: Path, adjust: Callable[[Config], Config
             if not (file.is_file() and file.read_bytes().strip()):
                 raise UsageError(f"{file} is empty or gone. To serve nothing, write `servers: {{}}`.")
             config = adjust(load(file))
-            if not first or config != node.config or lock.exists():
+            if not first or config != node.config or lock.exists() or config.settings.agents:
                 await node.reconfigure(config)
                 node.pool.warm()
                 log.info("the configuration was reloaded")

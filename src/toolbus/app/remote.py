@@ -3,7 +3,7 @@
 import asyncio
 import http.client
 import socket
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -11,6 +11,8 @@ from toolbus.protocol.endpoint import Context
 from toolbus.protocol.errors import McpError, OutcomeUnknown, Unavailable
 from toolbus.protocol.framing import Events
 from toolbus.protocol.wire import Json, decode, encode
+
+_PATIENCE = 2
 
 
 class Remote:
@@ -21,11 +23,16 @@ class Remote:
         self._headers = {"Authorization": f"Bearer {token}", "Accept": "text/event-stream"}
 
     async def __call__(self, name: str, ctx: Context, arguments: Json) -> Any:
-        if not (ctx.capabilities and name in ("call", "prompt", "read")):
-            return await self._post(name, ctx, arguments)
-        params: Json = {"name": name, "arguments": arguments}
-        while (result := await self._post("asking", ctx, {"params": params})).get("resultType") == "input_required":
-            params |= {"requestState": result["requestState"], "inputResponses": await ctx.ask(result["inputRequests"])}
+        result = await self._post(name, ctx, arguments)
+        while name == "asking" and result.get("resultType") == "input_required":
+            params = arguments["params"] | {"requestState": result["requestState"]}
+            try:
+                answers = await ctx.ask(result["inputRequests"])
+            except BaseException:  # As on Ctrl-C. No request is open, so no hang-up tells the node.
+                with suppress(McpError, TimeoutError):
+                    await asyncio.wait_for(self._post(name, ctx, {"params": params | {"abandon": True}}), _PATIENCE)
+                raise
+            result = await self._post(name, ctx, {"params": params | {"inputResponses": answers}})
         return result
 
     async def _post(self, name: str, ctx: Context, arguments: Json) -> Any:

@@ -6,11 +6,12 @@ from contextlib import asynccontextmanager
 
 from toolbus.app.api import Api
 from toolbus.app.config import without_self
-from toolbus.app.governance import CLIENT
 from toolbus.app.node import Node
 from toolbus.app.reloading import follow_edits
 from toolbus.bus.finder import Finder
+from toolbus.policy.grants import CLIENT
 from toolbus.protocol.revisions import TOOLBUS_VERSION
+from toolbus.protocol.tasks import Tasks
 from toolbus.server.asgi import App, HttpError, Receive, Scope, Transmit
 from toolbus.server.front import Front
 from toolbus.server.gate import Gate
@@ -49,22 +50,19 @@ class Service:
         node = self.node
         self.port = Port(self.http, self.app)
         await self.port.open()
+        node.service = self
         run_file = node.state.announce(self.port.url, node.governance.run_token)
         node.pool.warm()
-        jobs = [asyncio.create_task(part.serve(self)) for part in node.parts]
-        if file := node.config.path:
-            jobs.append(asyncio.create_task(follow_edits(node, file, lambda new: without_self(new, self.port.number))))
-        for job in jobs:
-            job.add_done_callback(_report_crash)
+        jobs, following = Tasks(), follow_edits(node, lambda new: without_self(new, self.port.number))
+        for work in (*(part.serve(self) for part in node.parts), following):
+            jobs.start(work).add_done_callback(_report_crash)
         try:
             yield
         finally:
             run_file.unlink(missing_ok=True)
             await self.port.close()
             self.http.close()
-            for job in jobs:
-                job.cancel()
-            await asyncio.gather(*jobs, return_exceptions=True)
+            await jobs.stop()
 
 
 def _report_crash(job: asyncio.Task[None]) -> None:

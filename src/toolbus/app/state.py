@@ -10,6 +10,7 @@ from pathlib import Path
 from toolbus.connections.processes import birth
 from toolbus.protocol.errors import UsageError
 from toolbus.protocol.wire import Json, decode, encode
+from toolbus.text.saving import save
 
 
 def home() -> Path:
@@ -53,9 +54,9 @@ class State:
 
     def announce(self, url: str, token: str) -> Path:
         """Write the run file by which the command line finds this process."""
-        with tempfile.NamedTemporaryFile(dir=self.directory("run"), delete=False) as draft:
-            draft.write(encode({"url": url, "token": token, "born": birth(os.getpid())}))
-        return Path(draft.name).replace(self.folder / "run" / f"{os.getpid()}.json")
+        file = self.directory("run") / f"{os.getpid()}.json"
+        save(file, encode({"url": url, "token": token, "born": birth(os.getpid())}), private=True)
+        return file
 
     def running(self) -> Json | None:
         """The run file of the longest-running node, if one is alive."""

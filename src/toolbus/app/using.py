@@ -1,7 +1,7 @@
 """Listing and using what the servers offer. Each operation shows and does only what its caller may."""
 
 import asyncio
-from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated
 
 from pydantic import Field
@@ -10,15 +10,22 @@ from toolbus.app.arguments import from_words
 from toolbus.app.operations import operation
 from toolbus.app.part import Part
 from toolbus.catalog.entry import Entry
-from toolbus.protocol.endpoint import Context, Request
+from toolbus.protocol.endpoint import Context, Request, chain
 from toolbus.protocol.errors import McpError, ToolError, UsageError, not_found
+from toolbus.protocol.messages import object_param
 from toolbus.protocol.results import error_result
 from toolbus.protocol.revisions import CALL, GET, PROMPT, READ, RESOURCE, TEMPLATE, TOOL, Kind
 from toolbus.protocol.wire import Json
 
+_MAY_ASK = ("call", "prompt", "read")
+
 
 def described(entry: Entry) -> Json:
     return entry.shown() | {"id": entry.id, "server": entry.server, "tags": sorted(entry.tags)}
+
+
+async def _invalid(request: Request, ctx: Context) -> Json:
+    raise ToolError("The arguments cannot be read.", outcome="invalid")
 
 
 class Using(Part):
@@ -53,13 +60,24 @@ class Using(Part):
         """The resources and then the templates, each with its `id`."""
         return [each for kind in (RESOURCE, TEMPLATE) for each in await self._listed(kind, ctx, server, tag, refresh)]
 
-    async def _definition(self, kind: Kind, id: str, ctx: Context) -> Json:
-        """Empty if the caller cannot have it. The road then says why, and the audit hears of it."""
+    async def _typed(self, kind: Kind, id: str, words: list[str], ctx: Context) -> Json:
+        """Words as arguments. What the caller cannot have has no schema here, and the road then says why."""
+        node, entry, schema = self.node, None, {}
+        with suppress(McpError):
+            found, sees = await node.road.resolve.find(kind, id, ctx), node.road.sees(ctx.caller)
+            entry = found if sees is None or sees(found) else None
+        if entry and kind is TOOL:
+            schema = entry.definition.get("inputSchema", {})
+        elif entry:
+            names = (each["name"] for each in entry.definition.get("arguments", ()))
+            schema = {"properties": {name: {"type": "string"} for name in names}}
         try:
-            entry, sees = await self.node.road.resolve.find(kind, id, ctx), self.node.road.sees(ctx.caller)
-        except McpError:
-            return {}
-        return entry.definition if sees is None or sees(entry) else {}
+            return from_words(id, schema, words)
+        except (ToolError, UsageError):
+            with suppress(ToolError):  # It goes no further, but the audit hears of it.
+                request = Request(CALL if kind is TOOL else GET, {"name": id}, target=entry)
+                await chain([node.stages.observe, node.stages.record], _invalid)(request, ctx)
+            raise
 
     @operation("anyone")
     async def call(
@@ -73,7 +91,7 @@ class Using(Part):
         """Call a tool, and return its MCP result. `words` are arguments as `key=value`, typed by its schema."""
         if words:
             try:
-                arguments = from_words(id, (await self._definition(TOOL, id, ctx)).get("inputSchema", {}), words)
+                arguments = await self._typed(TOOL, id, words, ctx)
             except ToolError as error:
                 return error_result(str(error))
         params = {"name": id, "arguments": arguments or {}} | ({"_meta": meta} if meta else {})
@@ -90,16 +108,33 @@ class Using(Part):
     ) -> Json:
         """Fill in a prompt."""
         if words:
-            names = [each["name"] for each in (await self._definition(PROMPT, id, ctx)).get("arguments", ())]
             try:
-                arguments = from_words(id, {"properties": {name: {"type": "string"} for name in names}}, words)
+                arguments = await self._typed(PROMPT, id, words, ctx)
             except ToolError as error:
                 raise UsageError(str(error)) from None
         return await self.node.road.handle(Request(GET, {"name": id, "arguments": arguments or {}}), ctx)
 
+    @operation("anyone")
+    async def asking(self, ctx: Context, params: Json) -> Json:
+        """Run `call`, `prompt` or `read` for a person who can fill in forms. `params` has its `name` and `arguments`.
+
+        If the result is `input_required`, repeat this with MCP's `requestState` in `params`, and either its
+        `inputResponses` or, to cancel the call, `abandon: true`.
+        """
+        if (name := params.get("name")) not in _MAY_ASK:
+            raise UsageError(f"params.name must be one of {', '.join(_MAY_ASK)}.")
+        arguments, request = object_param(params, "arguments"), Request(CALL, params)
+        if self.node.service is None:  # The caller is in this process, and its questions go straight to it.
+            return dict(await self.node.operations(name, ctx, arguments))
+        parking, ctx.capabilities = self.node.service.front.parking, {"elicitation": {"form": {}, "url": {}}}
+        if params.get("abandon"):
+            parking.abandon(request, ctx)
+            return {}
+        return await parking.run(lambda _, parked: self.node.operations(name, parked, arguments), request, ctx)
+
     async def best_tools(self, ctx: Context, query: str, n: int) -> list[tuple[Entry, float]]:
         await self.node.pool.settled()
-        boost: Mapping[str, float] = await self.node.agents.boost(ctx.caller, query)
+        boost = await self.node.agents.boost(ctx.caller, query)
         return await self.node.catalog.search(query, n, self.node.road.sees(ctx.caller), boost)
 
     @operation("anyone")

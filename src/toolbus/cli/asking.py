@@ -9,21 +9,21 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-from toolbus.cli.showing import exactly, inert, note
+from toolbus.cli.showing import can_ask, exactly, inert, note
 from toolbus.protocol.endpoint import Channel, Context
 from toolbus.protocol.messages import object_param
 from toolbus.protocol.revisions import LOG, PROGRESS
 from toolbus.protocol.schema import Schema
-from toolbus.protocol.wire import Json, decode, encode
+from toolbus.protocol.wire import Json, encode
 
 _YES_OR_NO = {"y": True, "yes": True, "n": False, "no": False}
 
 
 def terminal_context(using: str | None = None) -> Context:
     """`using` is the tool, prompt or resource whose server any question comes from."""
-    can_ask: Json = {"elicitation": {"form": {}, "url": {}}} if sys.stdin and sys.stdin.isatty() else {}
+    modes: Json = {"elicitation": {"form": {}, "url": {}}} if can_ask() else {}
     channel = _Terminal(f"The server of {using}" if using else "A server")
-    return Context(channel=channel, capabilities=can_ask, progress_token=0, log_level="info")
+    return Context(channel=channel, capabilities=modes, progress_token=0, log_level="info")
 
 
 class _Terminal(Channel):
@@ -80,7 +80,7 @@ async def _form(schema: Json) -> Json:
         for name, field in fields.items():
             now = f" [{encode(content[name]).decode()}]" if name in content else ""
             if text := await line_for(f"  {field.get('title', name)} ({_hint(field)}){now}"):
-                content[name] = _value(text, field)
+                content[name] = _value(name, text, field, schema)
         problems = []
         with suppress(ValueError):  # Of a schema that is not valid, its server is the judge.
             problems = Schema(schema).problems(content)
@@ -93,18 +93,18 @@ async def _form(schema: Json) -> Json:
 
 def _hint(field: Json) -> str:
     one = object_param(field, "items") or field
-    titled = (f"{each.get('const')} for {each.get('title')}" for each in one.get("oneOf") or one.get("anyOf") or ())
+    options = [each for each in one.get("oneOf") or one.get("anyOf") or () if isinstance(each, dict)]
+    titled = (f"{each['const']} for {each.get('title')}" for each in options if "const" in each)
     kind = "y or n" if one.get("type") == "boolean" else one.get("format") or one.get("type")
     choices = ", ".join(map(str, one.get("enum") or titled)) or kind
     parts = [field.get("description"), choices, one is not field and "comma-separated"]
     return "; ".join(str(part) for part in parts if part)
 
 
-def _value(text: str, field: Json) -> Any:
-    if (kind := field.get("type")) == "array":
-        return [each.strip() for each in text.split(",")]
-    if kind == "boolean" and text.lower() in _YES_OR_NO:
+def _value(name: str, text: str, field: Json, form: Json) -> Any:
+    from toolbus.app.arguments import from_texts
+
+    if field.get("type") == "boolean" and text.lower() in _YES_OR_NO:
         return _YES_OR_NO[text.lower()]
-    with suppress(ValueError):
-        return text if kind == "string" else decode(text.encode())
-    return text
+    texts = [each.strip() for each in text.split(",")] if field.get("type") == "array" else [text]
+    return from_texts(name, texts, field, form)

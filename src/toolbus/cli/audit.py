@@ -17,6 +17,7 @@ from toolbus.protocol.errors import UsageError
 from toolbus.protocol.units import seconds
 from toolbus.protocol.wire import encode
 from toolbus.server.running import run
+from toolbus.telemetry import logs
 
 Rows = list[dict[str, Any]]
 _PAGE, _SHOWN = 5000, 100
@@ -60,6 +61,7 @@ def audit(
                 printer.add(rows)
             printer.end()
 
+    logs.configure("error")
     run(main())
 
 

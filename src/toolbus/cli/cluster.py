@@ -8,7 +8,7 @@ from cyclopts import App, Parameter, validators
 
 from toolbus.app.state import State
 from toolbus.cli.reaching import HERE, JsonFlag, Where, operate
-from toolbus.cli.showing import note, say, show_json, table
+from toolbus.cli.showing import say, show_json, show_list, table
 from toolbus.protocol.errors import UsageError
 from toolbus.server.running import on_stop_signal, run
 from toolbus.telemetry import logs
@@ -33,40 +33,33 @@ def worker(*, concurrency: Concurrency = 32, where: Where = HERE) -> None:
         stop = asyncio.Event()
         on_stop_signal(stop.set)
         async with Node(config) as node:
-            node.observing.start_logging(node.config)
+            node.observing.start_logging()
             await node.cluster.work(concurrency, stop)
 
     run(main())
 
 
-def _show(rows: list[Any], columns: str, json: bool, nothing: str) -> None:
-    if json:
-        show_json(rows)
-    elif rows:
-        table(columns.upper().split(), [[row[column] for column in columns.split()] for row in rows])
-    else:
-        note(nothing)
-
-
 @cluster.command
 def nodes(*, json: JsonFlag = False, where: Where = HERE) -> None:
     """List the nodes and workers that are alive."""
-    found = operate(where, "nodes")
-    for each in [] if json else found:
-        each["started"] = datetime.fromtimestamp(each["started"]).isoformat(timespec="seconds")
-    _show(found, "kind id url host pid version started", json, "No node is running.")
+    columns = "kind id url host pid version started"
+    show_list(operate(where, "nodes"), json, columns, "No node is running.", started=_started)
+
+
+def _started(node: Any) -> str:
+    return datetime.fromtimestamp(node["started"]).isoformat(timespec="seconds")
 
 
 @cluster.command
 def registered(*, json: JsonFlag = False, where: Where = HERE) -> None:
     """List the servers that have registered themselves."""
-    _show(operate(where, "registered"), "name url holder state tools problem", json, "No server is registered.")
+    show_list(operate(where, "registered"), json, "name url holder state tools problem", "No server is registered.")
 
 
 @cluster.command
 def peers(*, json: JsonFlag = False, where: Where = HERE) -> None:
     """List the buses whose tools this one imports."""
-    _show(operate(where, "peers"), "name url state tools duplicates problem", json, "No server has `peer: true`.")
+    show_list(operate(where, "peers"), json, "name url state tools duplicates problem", "No server has `peer: true`.")
 
 
 @cluster.command

@@ -45,8 +45,8 @@ _COMMANDS = {
         ("learned", "agents:learned", "Show or reset what runs have taught."),
     ],
     "Grow": [
-        ("add", "market:add", "Add a server to the file."),
-        ("remove", "market:remove", "Remove a server from the file."),
+        ("add", "setup:add", "Add a server to the file."),
+        ("remove", "setup:remove", "Remove a server from the file."),
         ("market", "market:market", "Find, add and publish servers, and see their usage."),
         ("worker", "cluster:worker", "Take runs from the cluster's queue."),
         ("cluster", "cluster:cluster", "See the nodes, or move the store to PostgreSQL."),

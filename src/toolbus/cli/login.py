@@ -55,8 +55,7 @@ async def _bus(where: Where) -> AsyncIterator[Operate]:
         return
     from toolbus.app.remote import Remote
 
-    (bus,) = where.load().settings.servers.values()
-    given = next((value for name, value in bus.headers.items() if name.lower() == "authorization"), None)
+    given = next((value for name, value in where.headers.items() if name.lower() == "authorization"), None)
     if given is None:
         raise UsageError(
             "To sign in at a bus, add --header 'Authorization: Bearer YOUR_TOKEN'. "

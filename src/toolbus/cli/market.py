@@ -1,56 +1,21 @@
-"""`toolbus add`, `toolbus remove` and `toolbus market`."""
+"""`toolbus market`."""
 
 import shlex
-import sys
-from collections.abc import Coroutine, Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter
 
-from toolbus.cli.reaching import HERE, JsonFlag, Where, operate
-from toolbus.cli.showing import confirm, note, say, show_json, summary, table, typed
+from toolbus.cli.reaching import HERE, JsonFlag, Where, operate, pairs, run_aside
+from toolbus.cli.setup import Later, file_to_edit, install
+from toolbus.cli.showing import can_ask, confirm, note, say, show_json, summary, table, typed
 from toolbus.protocol.errors import UsageError
-from toolbus.server.running import run
-from toolbus.telemetry import logs
 
-T = TypeVar("T")
-Name = Annotated[str, Parameter(help="Its name in the configuration.")]
 Registry = Annotated[str | None, Parameter(help="A registry's address, in place of the configured one.")]
 Via = Annotated[Literal["npm", "pypi", "oci", "remote"] | None, Parameter(help="Which of its packages or remotes.")]
 Inputs = Annotated[tuple[str, ...], Parameter(name="--set", help="NAME=VALUE for one of the listing's inputs.")]
-Later = Annotated[bool, Parameter(name="--no-start", help="Do not start it now, and so do not lock its tools.")]
 
 market = App(name="market")
-
-
-def add(
-    name: Name,
-    /,
-    *target: Annotated[str, Parameter(help="Its URL, or `--` and then its command.")],
-    env: Annotated[tuple[str, ...], Parameter(help="NAME=VALUE for the command. NAME alone passes ours on.")] = (),
-    later: Later = False,
-    where: Where = HERE,
-) -> None:
-    is_url = len(target) == 1 and target[0].lower().startswith(("http://", "https://"))
-    if not target:
-        fix = f"market add {name}" if "/" in name else f"add {name} URL`, or `toolbus add {name} -- COMMAND"
-        raise UsageError(f"Say where the server is: `toolbus {fix}`.")
-    if env if is_url else where.header:
-        raise UsageError("--header goes with a URL, and --env with a command.")
-    if is_url:
-        entry: dict[str, Any] = {"url": target[0], "headers": _pairs(where.header, "--header 'Name: value'", ":")}
-    else:
-        passed = (each if "=" in each else f"{each}=${{{each}}}" for each in env)
-        entry = {"command": target[0], "args": list(target[1:]), "env": _pairs(passed, "--env NAME=VALUE")}
-    _install(_file(where), name, {key: value for key, value in entry.items() if value}, None, later)
-
-
-def remove(name: Name, /, *, where: Where = HERE) -> None:
-    from toolbus.app.market import installing
-
-    _run(installing.remove(file := _file(where), name))
-    say(f"{name} is removed from {file}.")
 
 
 @market.command
@@ -90,7 +55,7 @@ def subscribe(
     from toolbus.market.launching import Launch, ways_of
     from toolbus.market.listing import Published
 
-    file, (wanted, _, version) = _file(where), listing.partition("@")
+    file, (wanted, _, version) = file_to_edit(where), listing.partition("@")
     if "/" not in wanted:
         raise UsageError(f"A listing's name looks like com.example/name. Find it: `toolbus market search {wanted}`.")
     asked = {"name": wanted, "version": version or "latest", "registry": registry, "or_official": True}
@@ -101,14 +66,14 @@ def subscribe(
     if found.meta.official.status == "deleted":
         raise UsageError(f"{listing} was withdrawn from the registry.")
     name = name or wanted.partition("/")[2]
-    launch = Launch(name, _pairs(inputs, "--set NAME=VALUE"), runner_options, _ask)
+    launch = Launch(name, pairs(inputs, "--set NAME=VALUE"), runner_options, _ask)
     [entry], terms = launch.entries(ways_of(found.server, via)[:1]), installing.terms_of(found, item["registry"])
     installing.require_room(file, name, entry, launch.secrets)
     _show_listing(found.summary() | {"publisher": terms["publisher"]})
     _show_entry(entry, launch.secrets)
     if not (yes or confirm(f"Add it to {file} as {name}?")):
         raise UsageError("Nothing was run or changed. Answer yes, or add --yes.")
-    tools = _install(file, name, entry, terms, later)
+    tools = install(file, name, entry, terms, later)
     if (recorded := found.meta.facts.tools) and tools is not None and (unlike := _differing(recorded, tools)):
         note(f"These tools are not as they were published: {', '.join(unlike)}. See `toolbus tools`.")
 
@@ -131,12 +96,12 @@ def publish(
     from toolbus.market.launching import Launch, ways_of
     from toolbus.market.listing import TOOLS, read_document
 
-    prices = _pairs((each if "=" in each else f"*={each}" for each in price), "--price TOOL=AMOUNT")
+    prices = pairs((each if "=" in each else f"*={each}" for each in price), "--price TOOL=AMOUNT")
     listing = publishable(document := read_document(file, prices), str(file))
-    launch, tools = Launch(listing.name.partition("/")[2], _pairs(inputs, "--set NAME=VALUE"), True, _ask), []
+    launch, tools = Launch(listing.name.partition("/")[2], pairs(inputs, "--set NAME=VALUE"), True, _ask), []
     for entry in reversed(launch.entries(ways_of(listing, via))):  # The tools kept are those of the best way.
         _show_entry(entry, launch.secrets)
-        tools = _run(installing.tools_of(file.absolute(), launch.name, entry))
+        tools = run_aside(installing.tools_of(file.absolute(), launch.name, entry))
     for unknown in listing.prices.keys() - {"*", *(tool["name"] for tool in tools)}:
         raise UsageError(f"There is a price for {unknown!r}, and the server has no such tool.")
     document["_meta"] = (document.get("_meta") or {}) | {TOOLS: tools}
@@ -178,35 +143,8 @@ def _operate(where: Where, name: str, /, **arguments: Any) -> Any:
     return operate(where, name, **arguments)
 
 
-def _file(where: Where) -> Path:
-    if where.url:
-        raise UsageError("This edits a file, so -c must name one.")
-    return where.file or Path("toolbus.yaml").absolute()
-
-
-def _pairs(words: Iterable[str], form: str, between: str = "=") -> dict[str, str]:
-    split = [each.partition(between) for each in words]
-    if not all(key.strip() and found for key, found, _ in split):
-        raise UsageError(f"Write it as {form}.")
-    return {key.strip(): value.strip() if between == ":" else value for key, _, value in split}
-
-
-def _run(work: Coroutine[Any, Any, T]) -> T:
-    logs.configure("error")
-    return run(work)
-
-
 def _ask(question: str) -> str | None:
-    return typed(f"{question}:") if sys.stdin and sys.stdin.isatty() else None
-
-
-def _install(file: Path, name: str, entry: dict[str, Any], terms: dict[str, Any] | None, later: bool) -> Any:
-    from toolbus.app.market import installing
-
-    tools = _run(installing.add(file, name, entry, terms, start=not later))
-    locked = "Lock its tools with `toolbus lock`." if tools is None else f"Tools locked: {len(tools)}."
-    say(f"{name} is added to {file}. {locked}")
-    return tools
+    return typed(f"{question}:") if can_ask() else None
 
 
 def _differing(recorded: list[Any], live: list[Any]) -> list[str]:

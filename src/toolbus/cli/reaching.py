@@ -3,7 +3,7 @@
 import re
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from cyclopts import Parameter
 
 from toolbus.app.state import State, home
 from toolbus.cli.asking import terminal_context
-from toolbus.cli.showing import confirm, note
+from toolbus.cli.showing import can_ask, confirm, note
 from toolbus.protocol.errors import UsageError
 from toolbus.server.running import run
 from toolbus.telemetry import logs
@@ -24,6 +24,14 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Operate = Callable[..., Awaitable[Any]]  # `await operate("tools", tag="code")`
 JsonFlag = Annotated[bool, Parameter(name="--json", help="Print JSON.")]
+
+
+def pairs(words: Iterable[str], form: str, between: str = "=") -> dict[str, str]:
+    """Words such as NAME=VALUE. `form` shows a person how to write one."""
+    split = [each.partition(between) for each in words]
+    if not all(key.strip() and found for key, found, _ in split):
+        raise UsageError(f"Write it as {form}.")
+    return {key.strip(): value for key, _, value in split}
 
 
 @Parameter(name="*")
@@ -46,14 +54,15 @@ class Where:
 
         return find(Path.cwd())
 
+    @property
+    def headers(self) -> dict[str, str]:
+        return {name: value.strip() for name, value in pairs(self.header, "--header 'Name: value'", ":").items()}
+
     def load(self) -> "Config":
         from toolbus.app import config, sources
 
         if self.url:
-            if not all(":" in each for each in self.header):
-                raise UsageError("Write --header as 'Name: value'.")
-            pairs = (each.split(":", 1) for each in self.header)
-            return sources.at_address(self.url, {name.strip(): value.strip() for name, value in pairs})
+            return sources.at_address(self.url, self.headers)
         if self.header:
             raise UsageError("--header goes with -c URL. For a server in a file, set its `headers`.")
         if (file := self.file) is None:
@@ -63,7 +72,7 @@ class Where:
         loaded = config.load(file)
         if not self.config and (commands := config.commands_of(loaded)) and not config.is_trusted(loaded, home()):
             note("\n  ".join([f"{file} was found here, and may come from someone else. It would use:", *commands]))
-            if not (sys.stdin and sys.stdin.isatty() and confirm("Trust it?")):
+            if not (can_ask() and confirm("Trust it?")):
                 raise UsageError(
                     f"Nothing was run. If you trust the file, say yes on a terminal, or add -c {file.name}."
                 )
@@ -79,7 +88,7 @@ HERE = Where()
 
 
 @asynccontextmanager
-async def reach(where: Where) -> AsyncIterator[Operate]:
+async def reach(where: Where, using: str | None = None) -> AsyncIterator[Operate]:
     """The operations of the node that is running for this file, or else of one made for this command."""
     async with AsyncExitStack() as stack:
         state = where.state(stack)
@@ -91,20 +100,14 @@ async def reach(where: Where) -> AsyncIterator[Operate]:
         else:
             from toolbus.app.node import Node
 
-            logs.configure("error")
             operations = (await stack.enter_async_context(Node(where.load(), state))).operations
 
-        yield at_terminal(operations)
+        yield at_terminal(operations, using)
 
 
-def at_terminal(operations: Operate) -> Operate:
+def at_terminal(operations: Operate, using: str | None = None) -> Operate:
     """The operations by name and keywords, with their progress and questions going to the person."""
-
-    def operate(name: str, /, **arguments: Any) -> Awaitable[Any]:
-        using = arguments.get("uri") or arguments.get("id") if name in ("call", "prompt", "read") else None
-        return operations(name, terminal_context(using), arguments)
-
-    return operate
+    return lambda name, /, **arguments: operations(name, terminal_context(using), arguments)
 
 
 def operate(where: Where, name: str, /, **arguments: Any) -> Any:
@@ -119,5 +122,6 @@ def operate(where: Where, name: str, /, **arguments: Any) -> Any:
 
 def run_aside(work: Coroutine[Any, Any, T]) -> T:
     """Run it with stdout kept for its result: a server in this process may print."""
+    logs.configure("error")
     with redirect_stdout(sys.stderr):
         return run(work)

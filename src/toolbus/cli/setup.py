@@ -1,15 +1,18 @@
 """The commands that write the configuration file."""
 
-import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 from toolbus.app import config
 from toolbus.app.state import home
-from toolbus.cli.reaching import HERE, Where
-from toolbus.cli.showing import confirm, note, say
+from toolbus.cli.reaching import HERE, Where, pairs, run_aside
+from toolbus.cli.servers import Server
+from toolbus.cli.showing import can_ask, confirm, note, say
+from toolbus.protocol.errors import UsageError
+
+Later = Annotated[bool, Parameter(name="--no-start", help="Do not start it now, and so do not lock its tools.")]
 
 
 def init(
@@ -23,13 +26,55 @@ def init(
     target = Path(where.config or "toolbus.yaml").absolute()
     was_there = target.exists()
     found = [] if source else [(client, file) for client, file in config.client_files() if file != target]
-    chosen: list[Path | None] = [
-        file for client, file in found if sys.stdin.isatty() and confirm(f"Import {client}'s {file}?")
-    ]
+    chosen: list[Path | None] = [file for client, file in found if can_ask() and confirm(f"Import {client}'s {file}?")]
     for file in chosen or [source]:
         say("\n".join(config.import_file(file, target)))
-    if found and not sys.stdin.isatty():
+    if found and not can_ask():
         note("\n  ".join(["To import a client's servers:", *(f"toolbus init {file}" for _, file in found)]))
     if not was_there:
         config.trust(config.load(target), home())
     say("Next: toolbus tools, then toolbus serve")
+
+
+def add(
+    name: Server,
+    /,
+    *target: Annotated[str, Parameter(help="Its URL, or `--` and then its command.")],
+    env: Annotated[tuple[str, ...], Parameter(help="NAME=VALUE for the command. NAME alone passes ours on.")] = (),
+    later: Later = False,
+    where: Where = HERE,
+) -> None:
+    is_url = len(target) == 1 and target[0].lower().startswith(("http://", "https://"))
+    if not target:
+        fix = f"market add {name}" if "/" in name else f"add {name} URL`, or `toolbus add {name} -- COMMAND"
+        raise UsageError(f"Say where the server is: `toolbus {fix}`.")
+    if env if is_url else where.header:
+        raise UsageError("--header goes with a URL, and --env with a command.")
+    if is_url:
+        entry: dict[str, Any] = {"url": target[0], "headers": where.headers}
+    else:
+        passed = (each if "=" in each else f"{each}=${{{each}}}" for each in env)
+        entry = {"command": target[0], "args": list(target[1:]), "env": pairs(passed, "--env NAME=VALUE")}
+    install(file_to_edit(where), name, {key: value for key, value in entry.items() if value}, None, later)
+
+
+def remove(name: Server, /, *, where: Where = HERE) -> None:
+    from toolbus.app.market import installing
+
+    run_aside(installing.remove(file := file_to_edit(where), name))
+    say(f"{name} is removed from {file}.")
+
+
+def file_to_edit(where: Where) -> Path:
+    if where.url:
+        raise UsageError("This edits a file, so -c must name one.")
+    return where.file or Path("toolbus.yaml").absolute()
+
+
+def install(file: Path, name: str, entry: dict[str, Any], terms: dict[str, Any] | None, later: bool) -> Any:
+    from toolbus.app.market import installing
+
+    tools = run_aside(installing.add(file, name, entry, terms, start=not later))
+    locked = "Lock its tools with `toolbus lock`." if tools is None else f"Tools locked: {len(tools)}."
+    say(f"{name} is added to {file}. {locked}")
+    return tools

@@ -4,7 +4,8 @@ import json
 import re
 import sys
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any, NoReturn, TextIO
 
 from toolbus.protocol.wire import encode
@@ -63,10 +64,25 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[object]], file: TextIO |
         say("  ".join(padded).rstrip(), file)
 
 
+def show_list(items: Sequence[Any], json: bool, columns: str, nothing: str, **cells: Callable[[Any], object]) -> None:
+    """As JSON, or as a table. Each word of `columns` is a key of the items, unless `cells` makes that column."""
+    if json:
+        show_json(items)
+    elif items:
+        makers = [cells.get(column) or itemgetter(column) for column in columns.split()]
+        table(columns.upper().split(), [[make(item) for make in makers] for item in items])
+    else:
+        note(nothing)
+
+
 def summary(text: object, width: int = 100) -> str:
     """The first line of a description."""
     first = next(iter(str(text or "").strip().splitlines()), "")
     return first if len(first) <= width else f"{first[: width - 3]}..."
+
+
+def can_ask() -> bool:
+    return bool(sys.stdin and sys.stdin.isatty())
 
 
 def typed(question: str) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from toolbus.cli.reaching import HERE, JsonFlag, Where, operate
-from toolbus.cli.showing import note, say, show_json, table
+from toolbus.cli.showing import say, show_json, show_list, table
 
 Name = Annotated[str, Parameter(help="Who holds it. The audit shows this name.")]
 Roles = Annotated[list[str], Parameter(name="--role", help="A role from the configuration. Repeat it for several.")]
@@ -31,14 +31,9 @@ def create(
 @token.command(name="list")
 def list_tokens(*, json: JsonFlag = False, where: Where = HERE) -> None:
     """List the tokens, less their secrets."""
-    found = operate(where, "tokens")
-    if json:
-        show_json(found)
-    elif found:
-        rows = [[each["name"], ",".join(each["roles"]), each["created"], each["expires"] or "never"] for each in found]
-        table(["NAME", "ROLES", "CREATED", "EXPIRES"], rows)
-    else:
-        note("There are no tokens. Make one with `toolbus token create NAME --role ROLE`.")
+    cells = {"roles": lambda each: ",".join(each["roles"]), "expires": lambda each: each["expires"] or "never"}
+    nothing = "There are no tokens. Make one with `toolbus token create NAME --role ROLE`."
+    show_list(operate(where, "tokens"), json, "name roles created expires", nothing, **cells)
 
 
 @token.command

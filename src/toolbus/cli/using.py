@@ -2,13 +2,14 @@
 
 import sys
 from base64 import b64decode
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Annotated, Any, TextIO
 
 from cyclopts import Parameter
 
-from toolbus.cli.reaching import HERE, JsonFlag, Where, operate, reach, run_aside
-from toolbus.cli.showing import fail, note, say, show_json, show_output, summary, table
+from toolbus.cli.reaching import HERE, JsonFlag, Where, reach, run_aside
+from toolbus.cli.showing import can_ask, fail, note, say, show_json, show_output, summary, table
 from toolbus.protocol.results import Result
 from toolbus.protocol.wire import encode
 
@@ -56,22 +57,16 @@ def _heading(item: Any) -> str:
     return f"{item['id']}({', '.join(parts)})"
 
 
-def tools(
-    *, server: Server = None, tag: Tag = None, refresh: Refresh = False, json: JsonFlag = False, where: Where = HERE
-) -> None:
-    _list("tools", where, json, server=server, tag=tag, refresh=refresh)
+def _listing(what: str) -> Callable[..., None]:
+    def command(
+        *, server: Server = None, tag: Tag = None, refresh: Refresh = False, json: JsonFlag = False, where: Where = HERE
+    ) -> None:
+        _list(what, where, json, server=server, tag=tag, refresh=refresh)
+
+    return command
 
 
-def resources(
-    *, server: Server = None, tag: Tag = None, refresh: Refresh = False, json: JsonFlag = False, where: Where = HERE
-) -> None:
-    _list("resources", where, json, server=server, tag=tag, refresh=refresh)
-
-
-def prompts(
-    *, server: Server = None, tag: Tag = None, refresh: Refresh = False, json: JsonFlag = False, where: Where = HERE
-) -> None:
-    _list("prompts", where, json, server=server, tag=tag, refresh=refresh)
+tools, resources, prompts = map(_listing, ("tools", "resources", "prompts"))
 
 
 def search(
@@ -113,13 +108,13 @@ def call(
     where: Where = HERE,
 ) -> None:
     meta = {"toolbus/idempotencyKey": key} if key else None
-    _show(Result(operate(where, "call", id=id, words=words, meta=meta)), json)
+    _show(_use(where, "call", id=id, words=words, meta=meta), json)
 
 
 def read(
     uri: Annotated[str, Parameter(help="Its URI, or server:name.")], /, *, json: JsonFlag = False, where: Where = HERE
 ) -> None:
-    result = Result(operate(where, "read", uri=uri))
+    result = _use(where, "read", uri=uri)
     if json or sys.stdout.isatty() or len(result.content) != 1 or "blob" not in result.content[0]:
         return _show(result, json)
     try:
@@ -131,7 +126,17 @@ def read(
 def prompt(
     id: Annotated[str, Parameter(help="server:prompt.")], /, *words: Words, json: JsonFlag = False, where: Where = HERE
 ) -> None:
-    _show(Result(operate(where, "prompt", id=id, words=words)), json)
+    _show(_use(where, "prompt", id=id, words=words), json)
+
+
+def _use(where: Where, name: str, /, **arguments: Any) -> Result:
+    async def using() -> Any:
+        async with reach(where, arguments.get("id") or arguments.get("uri")) as operations:
+            if can_ask():
+                return await operations("asking", params={"name": name, "arguments": arguments})
+            return await operations(name, **arguments)
+
+    return Result(run_aside(using()))
 
 
 def _show(result: Result, json: bool) -> None:

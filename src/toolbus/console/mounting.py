@@ -5,13 +5,12 @@ from hashlib import sha256
 from pathlib import Path
 from urllib.parse import quote
 
-from toolbus.app.api import Api
+from toolbus.app.api import Api, posted
 from toolbus.app.serving import Service
 from toolbus.console.sessions import Sessions
-from toolbus.protocol import messages
 from toolbus.protocol.errors import DENIED
 from toolbus.protocol.messages import string_param
-from toolbus.server.asgi import HttpError, Receive, Scope, Transmit, read_body, respond
+from toolbus.server.asgi import HttpError, Receive, Scope, Transmit, respond
 from toolbus.server.gate import Gate
 
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
@@ -50,10 +49,7 @@ def mount(service: Service) -> None:
 
 async def _session(sessions: Sessions, scope: Scope, receive: Receive, send: Transmit) -> None:
     """POST a `code` or a `token` to get a session. POST that as `end` to sign out."""
-    if scope["method"] != "POST":
-        raise HttpError(405, "Use POST here.", [(b"allow", b"POST")])
-    if not isinstance(given := messages.parse(await read_body(receive, 2**20)), dict):
-        raise HttpError(400, "The body must be a JSON object with a `code` or a `token`.")
+    given = await posted(scope, receive, 2**20)
     if "end" in given:
         await sessions.end(string_param(given, "end"))
         return await respond(send, 200, {})

@@ -6,7 +6,7 @@ a session is unknown and a parked call's outcome is too.
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, MutableMapping
+from collections.abc import Awaitable, MutableMapping
 from contextlib import suppress
 from typing import Any
 
@@ -95,9 +95,8 @@ class Forwarder:
 
     def _require_own(self, scope: Scope, body: bytes) -> None:
         headers = dict(scope["headers"])
-        id = (
-            _request_state(body) or headers.get(b"mcp-session-id") or scope["query_string"].partition(b"session_id=")[2]
-        )
+        id = _request_state(body) or headers.get(b"mcp-session-id")
+        id = id or scope["query_string"].partition(b"session_id=")[2]
         if id and (owner := _OWNER.match(id)) and owner[1] != self._own and _FORWARDED not in headers:
             raise _Elsewhere(owner[1].decode(), body)
 
@@ -181,7 +180,7 @@ async def _until_disconnect(receive: Receive) -> None:
         pass
 
 
-def _replaying(body: bytes, receive: Receive) -> Callable[[], Awaitable[MutableMapping[str, Any]]]:
+def _replaying(body: bytes, receive: Receive) -> Receive:
     unread = [{"type": "http.request", "body": body}]
 
     async def replayed() -> MutableMapping[str, Any]:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from time import monotonic
 
 from toolbus.protocol.errors import Unavailable
+from toolbus.protocol.tasks import Tasks
 from toolbus.protocol.wire import Json
 from toolbus.telemetry.errors import reported
 
@@ -79,7 +80,4 @@ class Leases:
                 await self.sync({key: None})
 
     async def close(self) -> None:
-        tasks = [task for task in (self._follower, self._telling) if task]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await Tasks(filter(None, (self._follower, self._telling))).stop()

@@ -38,22 +38,29 @@ def quantile(tally: Sequence[int], share: float) -> float | None:
     return BOUNDS[-1] / 1000
 
 
-def summary(tally: Tally, errors: int) -> Json:
+def _total(*servers: dict[str, Tally]) -> Tally:
+    """The number of errors, and then one tally of all."""
+    errors = sum(calls_in(tally) for its in servers for outcome, tally in its.items() if outcome != "ok")
+    return [errors, *added(tally for its in servers for tally in its.values())]
+
+
+def summary(totals: Iterable[Tally]) -> Json:
+    errors, *tally = map(sum, zip(_total(), *totals, strict=True))
     return {"calls": calls_in(tally), "errors": errors, "p50": quantile(tally, 0.5), "p95": quantile(tally, 0.95)}
 
 
 class Traffic:
     def __init__(self) -> None:
         # By server and outcome. A caller cannot add to the servers: a name that resolves to nothing counts under "".
-        self.tallies: defaultdict[tuple[str, str], Tally] = defaultdict(_empty)
-        self._seconds: deque[tuple[int, Tally]] = deque(maxlen=SECONDS_KEPT)  # Each with its errors before its tally.
-        self._so_far = [0, *_empty()]
+        self.tallies: defaultdict[str, dict[str, Tally]] = defaultdict(lambda: defaultdict(_empty))
+        self._seconds: deque[tuple[int, Tally]] = deque(maxlen=SECONDS_KEPT)  # Each with its total.
+        self._so_far = _total()
         # Failures have a log of their own, so that a flood of successes hides none.
         self._successes, self._failures = Sampled("toolbus.calls"), Sampled("toolbus.calls")
 
     def count(self, request: Request, ctx: Context, outcome: str, micros: int) -> None:
         entry = request.target
-        tally = self.tallies[entry.server if entry else "", outcome]
+        tally = self.tallies[entry.server if entry else ""][outcome]
         tally[bisect_left(BOUNDS, micros)] += 1
         tally[-1] += micros
         if (log := self._successes if outcome == "ok" else self._failures).wanted():
@@ -62,8 +69,7 @@ class Traffic:
 
     def tick(self, second: int) -> None:
         """Put down to this second whatever has been counted since the last tick."""
-        errors = sum(calls_in(tally) for (_, outcome), tally in self.tallies.items() if outcome != "ok")
-        if (now := [errors, *added(self.tallies.values())]) != self._so_far:
+        if (now := _total(*self.tallies.values())) != self._so_far:
             self._seconds.append((second, list(map(sub, now, self._so_far))))
             self._so_far = now
 
@@ -75,18 +81,9 @@ class Traffic:
         for second, counted in self._seconds:
             if first <= second <= now:
                 steps[(second - first) // step].append(counted)
-
-        def of(counted: list[Tally]) -> Json:
-            return summary(added(each[1:] for each in counted), sum(each[0] for each in counted))
-
-        series = [{"at": first + index * step} | of(counted) for index, counted in enumerate(steps)]
-        return of([each for counted in steps for each in counted]) | {"step": step, "points": series}
+        series = [{"at": first + index * step} | summary(counted) for index, counted in enumerate(steps)]
+        return summary(each for counted in steps for each in counted) | {"step": step, "points": series}
 
     def by_server(self) -> dict[str, Json]:
         """A `summary` for each, since the process began."""
-        tallies: defaultdict[str, list[Tally]] = defaultdict(list)
-        errors: defaultdict[str, int] = defaultdict(int)
-        for (server, outcome), tally in self.tallies.items():
-            tallies[server].append(tally)
-            errors[server] += 0 if outcome == "ok" else calls_in(tally)
-        return {server: summary(added(its), errors[server]) for server, its in tallies.items()}
+        return {server: summary([_total(its)]) for server, its in self.tallies.items()}

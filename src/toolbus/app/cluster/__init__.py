@@ -1,5 +1,1 @@
 """A node among others: discovery, forwarding and federation."""
-
-from toolbus.app.cluster.wiring import Cluster
-
-__all__ = ["Cluster"]

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
 from toolbus.app.operations import operation
@@ -10,37 +10,33 @@ from toolbus.app.part import Part
 from toolbus.app.settings import Config
 from toolbus.connections.web import origin
 from toolbus.mesh import federation
-from toolbus.mesh.agreeing import bus_id
+from toolbus.mesh.agreeing import agree
 from toolbus.protocol.endpoint import Context, Endpoint
 from toolbus.protocol.revisions import KINDS, TOOL
 from toolbus.protocol.wire import Json
 from toolbus.server.front import Front
 
 if TYPE_CHECKING:
-    from toolbus.app.node import Node
     from toolbus.app.serving import Service
 
 
 class Peers(Part):
-    def __init__(self, node: "Node") -> None:
-        super().__init__(node)
+    async def open(self) -> None:
+        config, store = self.node.config, self.node.store
+        # The same on all the nodes of a cluster. Lone buses without a file share a store, and are not one bus.
+        self.bus_id = os.urandom(8).hex()
+        if config.path or config.settings.cluster:
+            self.bus_id = await asyncio.to_thread(agree, store, "bus", self.bus_id)
         self._offered: dict[str, Json] = {}
         self._imported: dict[str, Json] = {}
         self._routes: dict[str, federation.Routes] = {}
         self._fronts: dict[Front, Endpoint] = {}  # Each with its endpoint for everyone else.
-
-    @cached_property
-    def bus_id(self) -> str:
-        """The same on all the nodes of a cluster. Lone buses without a file share a store, and are not one bus."""
-        config = self.node.config
-        return bus_id(self.node.store) if config.path or config.settings.cluster else os.urandom(8).hex()
+        self.node.stages.show = partial(federation.shown, bus=self.bus_id, routes=self._routes)
 
     def _peers(self) -> list[str]:
         return [name for name, server in self.node.config.settings.servers.items() if server.peer]
 
     async def apply(self, config: Config) -> None:
-        bus = await asyncio.to_thread(lambda: self.bus_id)
-        self.node.stages.show = partial(federation.shown, bus=bus, routes=self._routes)
         self._meet_peers()
 
     def extend(self, service: "Service") -> None:

@@ -1,6 +1,7 @@
 """The operations by which servers come and go."""
 
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Sequence
+from typing import Annotated
 
 from pydantic import Field
 
@@ -16,16 +17,12 @@ from toolbus.protocol.revisions import TOOL
 from toolbus.protocol.units import Duration
 from toolbus.protocol.wire import Json
 
-if TYPE_CHECKING:
-    from toolbus.app.node import Node
-
 _OURS = "registered"
 
 
 class Registry(Part):
-    def __init__(self, node: "Node") -> None:
-        super().__init__(node)
-        self.leases, self._taken = Leases(self._take_up), list[Json]()
+    leases: Leases
+    _taken: Sequence[Json] = []
 
     async def _take_up(self) -> None:
         if (registrations := self.leases.of(SERVER)) != self._taken:
@@ -77,9 +74,8 @@ class Registry(Part):
     def _described(self, each: Json) -> Json:
         node, name = self.node, each["name"]
         server = None if name in node.config.settings.servers else node.pool.servers.get(name)
-        replicas = (
-            dict(zip(server.settings.replicas, server.status().get("replicas", ()), strict=False)) if server else {}
-        )
+        urls, states = (server.settings.replicas, server.status().get("replicas", ())) if server else ((), ())
+        replicas = dict(zip(urls, states, strict=False))
         status = replicas.get(each["url"], {"state": "hidden", "problem": "has a name that the configuration uses"})
         return {
             "name": name,

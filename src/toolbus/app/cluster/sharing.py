@@ -8,6 +8,7 @@ from toolbus.app.state import State
 from toolbus.mesh.agreeing import agree, secret_mark
 from toolbus.protocol.errors import UsageError
 from toolbus.store.database import Store
+from toolbus.text.saving import save
 
 
 def is_left_behind(state: State) -> bool:
@@ -26,8 +27,7 @@ class SharedState(State):
             if agreed != own:  # People read tokens from these files, so they must hold the ones that work.
                 if is_left_behind(self):  # What is in it may need the old secret.
                     os.replace(self.folder / name, self.folder / f"{name}.alone")
-                (self.folder / name).touch(0o600)
-                (self.folder / name).write_text(agreed)
+                save(self.folder / name, agreed.encode(), private=True)
         return self._agreed[name]
 
 

@@ -13,6 +13,7 @@ from toolbus.app.cluster.registry import Registry
 from toolbus.app.cluster.sharing import SharedState, is_left_behind
 from toolbus.app.operations import operation
 from toolbus.app.settings import Config
+from toolbus.mesh.leases import Leases
 from toolbus.mesh.settings import ClusterSettings
 from toolbus.protocol.endpoint import Context
 from toolbus.protocol.errors import Unavailable, UsageError
@@ -34,39 +35,35 @@ class Cluster(Registry, Peers):
     def __init__(self, node: "Node") -> None:
         super().__init__(node)
         self.settings = node.config.settings.cluster or ClusterSettings()
-        self.redis = self.settings.redis
         self.has_queue = bool(self.settings.redis and self.settings.database)
-        self._joined, self._own = False, dict[str, Json]()
+        self._own: dict[str, Json] = {}
         self._forwarders: list[Forwarder] = []
 
-    def database(self) -> str | None:
-        """The shared store's address, if there is one."""
-        return self.settings.database
-
-    async def apply(self, config: Config) -> None:
-        if (config.settings.cluster or ClusterSettings()) != self.settings:
-            raise UsageError("A change to `cluster` needs a restart.")
-        await super().apply(config)
-        if not self._joined:
-            self._joined = True
-            await self._join()
-
-    async def _join(self) -> None:
+    async def open(self) -> None:
+        await super().open()
         node = self.node
         if self.settings.database:
             node.state = SharedState(node.state.folder, node.store)
             # Now, so that no request waits for them, and the built-in callers are known while the store is away.
             await asyncio.to_thread(list, map(node.state.secret, ("owner.token", "client.token", "console.key")))
-        if self.redis:
+        if self.settings.redis:
             from toolbus.mesh.shared_leases import SharedLeases
 
-            self.leases = SharedLeases(self.redis, self.bus_id, self._take_up)
+            self.leases = SharedLeases(self.settings.redis, self.bus_id, self._take_up)
+        else:
+            self.leases = Leases(self._take_up)
+
+    async def apply(self, config: Config) -> None:
+        if (config.settings.cluster or ClusterSettings()) != self.settings:
+            raise UsageError("A change to `cluster` needs a restart.")
+        await super().apply(config)
+        if self.settings.redis and not self.leases.problem:
             with suppress(Unavailable):
                 await self.leases.sync()
 
     def windows(self) -> "SharedWindows | None":
         """Where rate limits are counted, if not in this process."""
-        if not self.redis:
+        if not self.settings.redis:
             return None
         from toolbus.policy.shared_windows import SharedWindows
 
@@ -74,7 +71,7 @@ class Cluster(Registry, Peers):
 
     def extend(self, service: "Service") -> None:
         super().extend(service)
-        if self.redis:
+        if self.settings.redis:
             from toolbus.mesh.forwarding import Forwarder
 
             service.app = forwarder = Forwarder(service.app, service.http, self.leases)
@@ -94,24 +91,22 @@ class Cluster(Registry, Peers):
         """Be a worker until told to stop."""
         from toolbus.app.reloading import follow_edits
 
-        node = self.node
         if not self.has_queue:
             raise UsageError("A worker needs `cluster: {database: ..., redis: ...}`. A lone node does its own runs.")
         await self._runner.take_work(concurrency)
         async with asyncio.TaskGroup() as group:
-            jobs = [group.create_task(self._be("worker", os.urandom(6).hex()))]
-            if file := node.config.path:
-                jobs.append(group.create_task(follow_edits(node, file, lambda config: config)))
+            being = group.create_task(self._be("worker", os.urandom(6).hex()))
+            following = group.create_task(follow_edits(self.node))
             await stop.wait()
-            for job in jobs:
-                job.cancel()
-        await self._runner.drain(node.config.settings.http.drain)
+            being.cancel()
+            following.cancel()
+        await self._runner.drain(self.node.config.settings.http.drain)
 
     def _address(self, service: "Service") -> str:
         """A node that listens on every address gives the one from which it reaches Redis."""
-        if self.redis and service.http.settings.host in ("0.0.0.0", "::"):
+        if self.settings.redis and service.http.settings.host in ("0.0.0.0", "::"):
             with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-                probe.connect((urlsplit(self.redis).hostname, 6379))  # This sends nothing.
+                probe.connect((urlsplit(self.settings.redis).hostname, 6379))  # This sends nothing.
                 return f"http://{probe.getsockname()[0]}:{service.port.number}"
         return service.port.url
 
@@ -120,7 +115,7 @@ class Cluster(Registry, Peers):
         about = {"host": socket.gethostname(), "pid": os.getpid(), "version": TOOLBUS_VERSION, "started": time.time()}
         self._own[id] = {"kind": kind, "id": id, "url": url, **about, "lease": NODE_LEASE}
         async with asyncio.TaskGroup() as group:
-            if self.redis:
+            if self.settings.redis:
                 group.create_task(self.leases.hold(id, self._own[id]))
             if self.has_queue:
                 group.create_task(self._runner.rescue())
@@ -138,9 +133,9 @@ class Cluster(Registry, Peers):
         notes = [self._trouble()] if self.leases.problem else []
         if self.settings.database and is_left_behind(self.node.state):
             notes.append("The tokens, audit and runs from before `cluster` are not in use. See `toolbus cluster move`.")
-        if self.settings.database and not self.redis:
+        if self.settings.database and not self.settings.redis:
             notes.append("Without `cluster.redis`, each node has its own rate limits, sessions and registrations.")
-        if self.redis and not self.settings.database:
+        if self.settings.redis and not self.settings.database:
             notes.append("Without `cluster.database`, nodes on other machines share only rate limits.")
         return {"notes": notes}
 
@@ -148,7 +143,7 @@ class Cluster(Registry, Peers):
         return f"{self.leases.problem} Rate-limited calls and registrations are refused until it is back."
 
     async def examine(self) -> list[Json]:
-        if not self.redis:
+        if not self.settings.redis:
             return []
         well = f"{len(self.leases.of('node'))} nodes and {len(self.leases.of('worker'))} workers hold leases in Redis"
         problem = self.leases.problem

@@ -15,7 +15,6 @@ from toolbus.app.part import Part
 from toolbus.policy.approvals import Approvals
 from toolbus.policy.grants import CLIENT, Grants
 from toolbus.policy.patterns import wildcard
-from toolbus.policy.settings import Role
 from toolbus.policy.tokens import PREFIX, Tokens, digest
 from toolbus.protocol.endpoint import OWNER, Caller, Context
 from toolbus.protocol.errors import DENIED, UNAVAILABLE, McpError, UsageError, did_you_mean
@@ -67,22 +66,19 @@ class Access(Part):
         except McpError:  # The cause may name our hosts, and this caller is a stranger so far.
             raise HttpError(503, "Tokens cannot be checked just now.", [(b"retry-after", b"5")], UNAVAILABLE) from None
 
-    def roles_of(self, caller: Caller) -> list[Role]:
-        return self.grants.roles_of(caller)
-
     def stands(self, caller: Caller, needs: Standing) -> bool:
         """An agent or a peer that acts for someone has none of their standing."""
         if needs == "anyone" or caller == OWNER:
             return True
         in_person = caller.only is None and not caller.via
-        return needs == "approver" and in_person and any(role.approver for role in self.roles_of(caller))
+        return needs == "approver" and in_person and any(role.approver for role in self.grants.roles_of(caller))
 
     def is_peer(self, caller: Caller) -> bool:
-        return any(role.peer for role in self.roles_of(caller))
+        return any(role.peer for role in self.grants.roles_of(caller))
 
     def require_name(self, caller: Caller, verb: Literal["register", "publish"], name: str) -> None:
         """The owner may use any name, and others, in person, those under that key of their roles."""
-        patterns = (pattern for role in self.roles_of(caller) for pattern in getattr(role, verb))
+        patterns = (pattern for role in self.grants.roles_of(caller) for pattern in getattr(role, verb))
         if caller != OWNER and (caller.via or not any(re.fullmatch(wildcard(each), name) for each in patterns)):
             raise McpError(DENIED, f"This token may not {verb} {name[:200]!r}. Add it to its role's `{verb}`.")
 
@@ -98,6 +94,13 @@ class Access(Part):
         standings: tuple[Standing, ...] = ("owner", "approver", "anyone")
         standing = next(each for each in standings if self.stands(ctx.caller, each))
         return {"name": ctx.caller.name, "roles": list(ctx.caller.roles), "standing": standing}
+
+    @operation("owner")
+    async def console_link(self, ctx: Context) -> Json:
+        """A `url` that opens this node's console as the owner, once."""
+        if not (self.node.service and self.node.service.console_link):
+            raise UsageError("No node is serving this configuration. Start one with `toolbus serve`.")
+        return {"url": self.node.service.console_link()}
 
     @operation("owner")
     async def token_create(

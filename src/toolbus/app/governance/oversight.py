@@ -1,6 +1,5 @@
 """The operations on approvals and the audit."""
 
-from collections.abc import Awaitable, Callable
 from datetime import datetime
 from typing import Annotated, Literal
 
@@ -17,25 +16,15 @@ from toolbus.protocol.wire import Json
 Limit = Annotated[int, Field(ge=1, le=10_000)]
 Reason = Annotated[str, Field(max_length=2000)]
 Outcome = Literal[
-    "ok",
-    "error",
-    "failed",
-    "cancelled",
-    "unavailable",
-    "unknown",
-    "denied",
-    "not_found",
-    "invalid",
-    "limited",
-    "waiting",
-]
+    "ok", "error", "failed", "cancelled", "unavailable", "unknown",
+    "denied", "not_found", "invalid", "limited", "waiting",
+]  # fmt: skip
 RowId = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class Oversight(Part):
     requests: Approvals
     trail: Audit
-    on_decision: list[Callable[[], Awaitable[object]]]  # Each is awaited after a yes or a no in this process.
 
     @operation("approver")
     async def approvals(self, ctx: Context, all: bool = False, limit: Limit = 1000) -> list[Json]:
@@ -54,8 +43,7 @@ class Oversight(Part):
 
     async def _decide(self, id: str, ctx: Context, yes: bool, reason: str | None) -> Json:
         decided = await self.requests.decide(id, ctx.caller, yes, reason)
-        for hook in self.on_decision:
-            await hook()
+        await self.node.agents.wake()
         return decided
 
     @operation("anyone")

@@ -22,7 +22,6 @@ from toolbus.protocol.wire import Json
 from toolbus.server.asgi import HttpError, Receive, Scope, Transmit, respond
 
 if TYPE_CHECKING:
-    from toolbus.app.node import Node
     from toolbus.app.serving import Service
     from toolbus.policy.rates import Rates
 
@@ -30,19 +29,17 @@ log = logging.getLogger("toolbus.policy")
 
 
 class Governance(Access, Oversight):
-    def __init__(self, node: "Node") -> None:
-        super().__init__(node)
-        self.on_decision = []
-        self._holding: Holding | None = None
-        self._rates: Rates | None = None
-        self._service: Service | None = None
+    _holding: Holding | None = None
+    _rates: "Rates | None" = None
+
+    async def open(self) -> None:
+        node = self.node
+        self.named, self.requests = Tokens(node.store), Approvals(node.store)
+        self.grants = Grants(node.catalog, self.named, self._unknown)
+        self.trail = await Audit.open(node.store, node.state.directory("journal"))
 
     async def apply(self, config: Config) -> None:
         node, settings = self.node, config.settings
-        if not hasattr(self, "trail"):
-            self.named, self.requests = Tokens(node.store), Approvals(node.store)
-            self.grants = Grants(node.catalog, self.named, self._unknown)
-            self.trail = await Audit.open(node.store, node.state.directory("journal"))
         if "tag" in settings.servers and any(pattern.startswith(TAG) for _, pattern in patterns_in(settings)):
             raise UsageError("A pattern that starts with `tag:` means a tag. Rename the server that is called `tag`.")
         earlier = self.grants.roles
@@ -58,7 +55,7 @@ class Governance(Access, Oversight):
         stages.permit, stages.sees = self.grants.permit, self.grants.sees
         self.trail.configure(settings.audit)
         self.requests.lifetime, self.requests.keep = settings.approval.expires, settings.audit.keep
-        if self._service:  # Nobody asks for the status after an edit.
+        if node.service:  # Nobody asks for the status after an edit.
             for note in self._stray_notes():
                 log.warning("%s", note)
 
@@ -103,25 +100,24 @@ class Governance(Access, Oversight):
         service.http.gate.lasting |= {f"Bearer {token}".encode(): caller for token, caller in lasting.items()}
 
     async def serve(self, service: "Service") -> None:
-        self._service = service
         self._set_challenge()
 
     def _set_challenge(self) -> None:
-        if service := self._service:
+        if service := self.node.service:
             service.http.gate.challenge = self.issuer.challenge(f"{service.port.url}/mcp") if self.issuer else b"Bearer"
 
     async def _metadata(self, scope: Scope, receive: Receive, send: Transmit) -> None:
-        if not (self.issuer and self._service and "/.well-known/oauth-protected-resource" in scope["path"]):
+        service = self.node.service
+        if not (self.issuer and service and "/.well-known/oauth-protected-resource" in scope["path"]):
             raise HttpError(404, "Nothing is here.")
-        await respond(send, 200, self.issuer.metadata(f"{self._service.port.url}/mcp"))
+        await respond(send, 200, self.issuer.metadata(f"{service.port.url}/mcp"))
 
     def _troubles(self) -> list[str]:
-        refusing, lagging = self.trail.recorder.problem, self.trail.problem
-        troubles = [
-            refusing and f"Calls are refused, as {refusing}.",
-            lagging and f"The audit waits in its journal. {lagging}",
-        ]
-        return [each for each in troubles if each]
+        causes = {
+            "Calls are refused, as {}.": self.trail.recorder.problem,
+            "The audit waits in its journal. {}": self.trail.problem,
+        }
+        return [sentence.format(cause) for sentence, cause in causes.items() if cause]
 
     def _stray_notes(self) -> list[str]:
         return [f"{at}: {cause}" for at, cause in strays(self.node.config.settings, self.node.catalog)]
@@ -142,5 +138,4 @@ class Governance(Access, Oversight):
     async def close(self) -> None:
         if self._holding:
             await self._holding.close()
-        if hasattr(self, "trail"):
-            await self.trail.close()
+        await self.trail.close()

@@ -10,7 +10,7 @@ from toolbus.app.operations import operation
 from toolbus.app.part import Part
 from toolbus.app.settings import Config
 from toolbus.market.money import UNIT, written
-from toolbus.protocol.endpoint import Caller, Context
+from toolbus.protocol.endpoint import OWNER, Caller, Context
 from toolbus.protocol.errors import DENIED, McpError, UsageError, did_you_mean
 from toolbus.protocol.wire import Json
 from toolbus.server.asgi import HttpError, Receive, Scope, Transmit
@@ -68,7 +68,8 @@ class Market(Part):
         await answer(self.hosted, self._publish, service.admin_gate, scope, receive, send)
 
     def _budget(self, caller: Caller) -> int | None:
-        budgets = (role.budget for role in self.node.governance.roles_of(caller) if role.budget is not None)
+        roles = self.node.governance.grants.roles_of(caller)
+        budgets = (role.budget for role in roles if role.budget is not None)
         return min((max(int(each * UNIT), 0) for each in budgets), default=None)
 
     async def _measured(self) -> "dict[Release, Measured]":
@@ -87,7 +88,7 @@ class Market(Part):
         """The registry to use, or None for our own. Only the owner makes this node call out."""
         from toolbus.market.client import OFFICIAL_REGISTRY, Client, base_of
 
-        settings, is_owner = self.node.config.settings.market, self.node.governance.stands(ctx.caller, "owner")
+        settings, is_owner = self.node.config.settings.market, ctx.caller == OWNER
         if settings.host and not registry and not (is_owner and settings.registry):
             return None
         if not (url := registry or settings.registry or (or_official and OFFICIAL_REGISTRY)):
@@ -136,18 +137,14 @@ class Market(Part):
 
     @operation("anyone")
     async def market_usage(
-        self,
-        ctx: Context,
-        month: str | None = None,
-        subscriber: str | None = None,
-        publisher: str | None = None,
+        self, ctx: Context, month: str | None = None, subscriber: str | None = None, publisher: str | None = None
     ) -> Json:
         """A month's statement. Anyone but the owner gets only what they owe or are owed."""
         from toolbus.market.billing import this_month
 
         if month and not re.fullmatch(r"2[0-9]{3}-(0[1-9]|1[0-2])", month):
             raise UsageError(f"Write the month as {this_month()}.")
-        me, is_owner = ctx.caller.name, self.node.governance.stands(ctx.caller, "owner")
+        me, is_owner = ctx.caller.name, ctx.caller == OWNER
         is_peer = self.node.governance.is_peer(ctx.caller)
 
         def wanted(payer: str, payee: str | None) -> bool:

@@ -1,6 +1,5 @@
 """A node's counts and state in Prometheus's format. It is all worked out for each scrape, and never for a call."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any
@@ -11,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from toolbus.protocol.wire import Json
 from toolbus.telemetry import activity
-from toolbus.telemetry.traffic import BOUNDS, Tally, Traffic, added, calls_in
+from toolbus.telemetry.traffic import BOUNDS, Traffic, added, calls_in
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 _EDGES = [*(str(bound / 1e6) for bound in BOUNDS), "+Inf"]
@@ -39,16 +38,13 @@ def _family(
 
 
 def _of_calls(traffic: Traffic) -> Iterator[Metric]:
-    calls = {key: calls_in(tally) for key, tally in traffic.tallies.items()}
+    calls = {(server, how): calls_in(tally) for server, its in traffic.tallies.items() for how, tally in its.items()}
     errors = {key: count for key, count in calls.items() if key[1] != "ok"}
     yield _family(CounterMetricFamily, "calls", "Uses of tools, prompts and resources.", ["server", "outcome"], calls)
     yield _family(CounterMetricFamily, "errors", "The calls that did not end well.", ["server", "kind"], errors)
-    by_server: defaultdict[str, list[Tally]] = defaultdict(list)
-    for (server, _), tally in traffic.tallies.items():
-        by_server[server].append(tally)
     latency = HistogramMetricFamily("toolbus_call_duration_seconds", "A call's time on the road.", labels=["server"])
-    for server, tallies in by_server.items():
-        *counts, micros = added(tallies)
+    for server, its in traffic.tallies.items():
+        *counts, micros = added(its.values())
         latency.add_metric([server], list(zip(_EDGES, accumulate(counts), strict=True)), micros / 1e6)
     yield latency
 

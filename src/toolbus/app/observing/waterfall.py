@@ -8,12 +8,12 @@ from typing import Annotated
 import sqlalchemy as sa
 from pydantic import Field
 
-from toolbus.app.agents import SERVER
+from toolbus.agents.settings import SERVER
 from toolbus.app.operations import operation
 from toolbus.app.part import Part
-from toolbus.protocol.endpoint import Context
+from toolbus.protocol.endpoint import OWNER, Context
 from toolbus.protocol.wire import Json
-from toolbus.store.run_tables import runs
+from toolbus.store.tables import runs
 
 MOST_CALLS, MOST_RUNS = 2000, 50
 _NEAR = 86400  # Runs are indexed by time, so they are looked for within this many seconds of a trace's calls.
@@ -80,7 +80,7 @@ class Waterfall(Part):
         query = sa.select(runs.c.id).where(runs.c.trace.like(f"00-{id}-%")).order_by(runs.c.started).limit(MOST_RUNS)
         if spans:
             query = query.where(runs.c.started.between(spans[-1]["start"] - _NEAR, spans[0]["start"] + _NEAR))
-        if not self.node.governance.stands(ctx.caller, "owner"):
+        if ctx.caller != OWNER:
             query = query.where(runs.c.caller == ctx.caller.name)
         for (run,) in (found := await self.node.store.rows(query)):
             spans += _of_run(await self.node.agents.run(ctx, run))

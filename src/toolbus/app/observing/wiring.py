@@ -9,35 +9,28 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from toolbus.app.observing.browsing import Browsing
-from toolbus.app.observing.waterfall import Waterfall
 from toolbus.app.operations import operation
+from toolbus.app.part import Part
 from toolbus.app.settings import Config
-from toolbus.protocol.endpoint import Context, Request
-from toolbus.protocol.errors import DENIED, UsageError
-from toolbus.protocol.messages import object_param
-from toolbus.protocol.revisions import CALL
+from toolbus.protocol.endpoint import OWNER, Context
+from toolbus.protocol.errors import DENIED
 from toolbus.protocol.wire import Json
 from toolbus.server.asgi import HttpError, Receive, Scope, Transmit, respond
 from toolbus.telemetry import logs, spans
 from toolbus.telemetry.traffic import SECONDS_KEPT, Traffic
 
 if TYPE_CHECKING:
-    from toolbus.app.node import Node
     from toolbus.app.serving import Service
 
-POINTS, MAY_ASK = 60, ("call", "prompt", "read")
-_NOT_SERVING = "No node is serving this configuration. Start one with `toolbus serve`."
+POINTS = 60
 
 
-class Observing(Browsing, Waterfall):
-    def __init__(self, node: "Node") -> None:
-        super().__init__(node)
-        self.counts = Traffic()
-        self._service: Service | None = None
-        self._exports = False  # Whether it was this node that started the process's exporter.
-        self._otel = node.config.settings.otel
-        self._log: tuple[str | None, Path | None] = (None, None)  # The level and the file in force.
+class Observing(Part):
+    _exports = False  # Whether it was this node that started the process's exporter.
+    _log: tuple[str | None, Path | None] = (None, None)  # The level and the file in force.
+
+    async def open(self) -> None:
+        self.counts, self._otel = Traffic(), self.node.config.settings.otel
 
     async def apply(self, config: Config) -> None:
         settings, stages = config.settings, self.node.stages
@@ -48,12 +41,13 @@ class Observing(Browsing, Waterfall):
         stages.observe = partial(spans.traced, "server") if spans.exporter else None
         if spans.exporter:  # Past limits and approval, so the gap between the two spans is the time spent waiting.
             stages.custom = [*stages.custom, partial(spans.traced, "client")]
-        if self._service:
-            self.start_logging(config)
+        if self.node.service:
+            self.start_logging()
 
-    def start_logging(self, config: Config) -> None:
+    def start_logging(self) -> None:
         """For a process that serves. A command that makes one call leaves the log to those that do."""
-        log, (_, earlier) = config.settings.log, self._log
+        config, (_, earlier) = self.node.config, self._log
+        log = config.settings.log
         file = config.folder / Path(log.file).expanduser() if log.file else None
         if (log.level, file) != self._log:
             logs.configure(log.level or "info", file)
@@ -62,8 +56,7 @@ class Observing(Browsing, Waterfall):
                 logs.close_file(earlier)
 
     def extend(self, service: "Service") -> None:
-        self._service = service
-        self.start_logging(self.node.config)
+        self.start_logging()
         self.node.governance.trail.recorder.on_end = self.counts.count
         service.routes |= {"health": partial(self._health, service), "metrics": partial(self._metrics, service)}
 
@@ -79,9 +72,7 @@ class Observing(Browsing, Waterfall):
 
     async def _require_monitor(self, service: "Service", scope: Scope) -> None:
         caller = await service.admin_gate.caller(dict(scope["headers"]))
-        if not (
-            self.node.governance.stands(caller, "owner") or {*caller.roles} & {*self.node.config.settings.monitors}
-        ):
+        if caller != OWNER and set(caller.roles).isdisjoint(self.node.config.settings.monitors):
             raise HttpError(403, "This is for the owner, and for the roles listed under `monitors`.", code=DENIED)
 
     async def _health(self, service: "Service", scope: Scope, receive: Receive, send: Transmit) -> None:
@@ -108,25 +99,3 @@ class Observing(Browsing, Waterfall):
         """This node's `calls`, `errors`, and `p50` and `p95` in milliseconds: over the last seconds, at 60 `points`
         within them, and for each of the `servers` since it started."""
         return self.counts.history(int(time.time()) - 1, seconds, POINTS) | {"servers": self.counts.by_server()}
-
-    @operation("anyone")
-    async def asking(self, ctx: Context, params: Json) -> Json:
-        """Run `call`, `prompt` or `read` for a person who can fill in forms. `params` has its `name` and `arguments`.
-
-        If the result is `input_required`, repeat this with MCP's `requestState` and `inputResponses` in `params`.
-        """
-        if self._service is None:
-            raise UsageError(_NOT_SERVING)
-        if (name := params.get("name")) not in MAY_ASK:
-            raise UsageError(f"params.name must be one of {', '.join(MAY_ASK)}.")
-        arguments, ctx.capabilities = object_param(params, "arguments"), {"elicitation": {"form": {}, "url": {}}}
-        return await self._service.front.parking.run(
-            lambda _, parked: self.node.operations(name, parked, arguments), Request(CALL, params), ctx
-        )
-
-    @operation("owner")
-    async def console_link(self, ctx: Context) -> Json:
-        """A `url` that opens this node's console as the owner, once."""
-        if not (self._service and self._service.console_link):
-            raise UsageError(_NOT_SERVING)
-        return {"url": self._service.console_link()}

@@ -9,7 +9,7 @@ from toolbus.app.operations import operation
 from toolbus.app.part import Part
 from toolbus.app.using import described
 from toolbus.catalog.entry import Entry
-from toolbus.protocol.endpoint import Caller, Context
+from toolbus.protocol.endpoint import OWNER, Caller, Context
 from toolbus.protocol.errors import DENIED, McpError, not_found
 from toolbus.protocol.revisions import PROMPT, RESOURCE, TEMPLATE, TOOL
 from toolbus.protocol.wire import Json
@@ -42,7 +42,7 @@ class Browsing(Part):
         """
         node = self.node
         if roles is not None:
-            if not node.governance.stands(ctx.caller, "owner"):
+            if ctx.caller != OWNER:
                 raise McpError(DENIED, "Only the owner may look as another role.")
             ctx = Context(Caller("", tuple(roles)))
         await node.pool.settled()
