@@ -8,7 +8,7 @@ import json
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
-from bus.rig import bus_of, status_of
+from bus.rig import bus_of, kit_over_http, status_of
 from support import until
 
 from toolbus import McpError
@@ -174,3 +174,13 @@ async def test_after_a_header_mismatch_a_call_is_repeated_only_if_its_tool_now_w
         results = await bus.call_all([("up:write", {"region": "eu"})] * 5)
     assert [each.is_error for each in results] == [not changes] * 5
     assert (sent.count("eu"), len(lists)) == (5, 1) if changes else sent == [None] * 5
+
+
+async def test_a_closed_link_sends_nothing_more():
+    with kit_over_http("legacy") as upstream:
+        async with bus_of(up={"url": f"{upstream.url}/mcp"}) as bus:
+            await bus.call("up:work")
+            link = bus.node.pool.servers["up"].shared.link
+        before = asyncio.all_tasks()
+        link.send({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 1}})
+        assert asyncio.all_tasks() == before

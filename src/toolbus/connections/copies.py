@@ -133,22 +133,24 @@ class Copy:
     async def _watch(self, connection: Connection, stopping: asyncio.Event) -> str | None:
         """Wait for this life's end, and return the fault that ended it, if one did."""
         settings, calls = self._server.settings, connection.calls
+        if calls is None:
+            await stopping.wait()
+            return None
         watches: list[asyncio.Future[Any]] = []
-        if calls and not settings.python:
+        if not settings.python:
             watches.append(asyncio.create_task(health.until_hung(connection, calls, settings)))
-            if calls.link.pid and (settings.memory or settings.cpu):
-                watches.append(asyncio.create_task(health.until_over_limit(calls.link.pid, settings)))
+        if calls.link.pid and (settings.memory or settings.cpu):
+            watches.append(asyncio.create_task(health.until_over_limit(calls.link.pid, settings)))
         stop: asyncio.Future[Any] = asyncio.create_task(stopping.wait())
         try:
-            ends = [*watches, stop, *([calls.link.ended] if calls else [])]
-            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([*watches, stop, calls.link.ended], return_when=asyncio.FIRST_COMPLETED)
         finally:
             for task in (*watches, stop):
                 task.cancel()
         for watch in watches:
-            if calls and watch.done():
+            if watch.done():
                 calls.link.lose(watch.result())
-        return calls.link.ended.result() if calls and not stopping.is_set() else None
+        return None if stopping.is_set() else calls.link.ended.result()
 
     def _failed(self, life: asyncio.Future[Connection], reason: str) -> None:
         log.warning("the server %r %s", self._server.name, reason)

@@ -36,13 +36,15 @@ class _WebLink(Link):
         super().__init__()
         self._url, self._web = url, web
         self._session: str | None = None
-        self._tasks = Tasks()
+        self._tasks, self._closed = Tasks(), False
 
     def _conversation(self) -> dict[str, str]:
         headers = {"mcp-protocol-version": self.version} if self.version else {}
         return headers | {"mcp-session-id": self._session} if self._session else headers
 
     def send(self, message: Json, call: Call | None = None, headers: dict[str, str] | None = None) -> None:
+        if self._closed:  # A call that is given up now still tries to say so.
+            return
         task = self._tasks.start(self._carry(encode(message), call, headers or {}))
         if call:
             call.carrier = task
@@ -89,9 +91,8 @@ class _WebLink(Link):
 
     async def close(self) -> None:
         self.end("was closed")
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._closed = True
+        await self._tasks.stop()
         await self._web.close()
 
 
