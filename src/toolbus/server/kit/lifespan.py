@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any
 
@@ -30,27 +30,12 @@ async def ended(task: asyncio.Task[None]) -> None:
         task.result()
 
 
-class Jobs:
-    """Background tasks that end together. One that fails is logged, and takes nothing else with it."""
-
-    def __init__(self) -> None:
-        self._tasks: list[asyncio.Task[None]] = []
-
-    def start(self, jobs: Iterable[Callable[[], Awaitable[object]]]) -> None:
-        self._tasks += [asyncio.create_task(self._run(job)) for job in jobs]
-
-    @staticmethod
-    async def _run(job: Callable[[], Awaitable[object]]) -> None:
-        try:
-            await job()
-        except Exception as error:
-            reported(error, "A background job failed")
-
-    async def stop(self) -> None:
-        tasks, self._tasks = self._tasks, []
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+async def contained(job: Callable[..., Awaitable[object]], *arguments: object) -> None:
+    """A background job that fails is logged, and takes nothing else with it."""
+    try:
+        await job(*arguments)
+    except Exception as error:
+        reported(error, "A background job failed")
 
 
 class Shared:

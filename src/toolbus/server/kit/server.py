@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from toolbus.protocol.endpoint import Middleware
 from toolbus.protocol.errors import UsageError
 from toolbus.protocol.revisions import REVISIONS
+from toolbus.protocol.tasks import Tasks
 from toolbus.protocol.wire import Json
 from toolbus.server.front import Front
 from toolbus.server.kit.answers import Answers
 from toolbus.server.kit.content import present
 from toolbus.server.kit.items import icons_of
-from toolbus.server.kit.lifespan import Jobs, Shared, ended, set_up
+from toolbus.server.kit.lifespan import Shared, contained, ended, set_up
 from toolbus.server.running import on_stop_signal, run, settle_memory
 from toolbus.server.stdio import StdioServer, claim_stdio
 from toolbus.telemetry import logs, spans
@@ -61,7 +62,7 @@ class Server(Answers):
         self._lifespans = [lifespan] if lifespan else []
         self._while_running: list[Callable[[], Awaitable[object]]] = []
         self._while_listening: list[PortJob] = []
-        self._jobs, self._port_jobs = Jobs(), Jobs()
+        self._jobs, self._port_jobs = Tasks(), Tasks()
         self._life = Shared(self._live)
         self._began = 0.0
         self._serving: asyncio.Task[None] | None = None
@@ -112,7 +113,8 @@ class Server(Answers):
                 for lifespan in self._lifespans:
                     if (state := await set_up(stack, lifespan, self)) is not None:
                         self._lifespan_state = state
-                self._jobs.start(self._while_running)
+                for job in self._while_running:
+                    self._jobs.start(contained(job))
                 stack.push_async_callback(self._jobs.stop)
                 if self._serving is None:
                     self.state = "ready"
@@ -261,7 +263,8 @@ class Server(Answers):
                 await port.open()
                 self.state, self.url = "ready", f"{port.url}/mcp"
                 logs.log.info("listening", extra=logs.fields(server=self.name, url=self.url))
-                self._port_jobs.start(partial(job, self.url) for job in (*self._while_listening, *jobs))
+                for job in (*self._while_listening, *jobs):
+                    self._port_jobs.start(contained(job, self.url))
                 self._wake()
 
     async def _close(self, web: "Web", port: "Port", state: State) -> None:
