@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from toolbus.app.config import json_schema
+from config_schema import json_schema
+
 from toolbus.cli.commands import app
 
 DOCS = Path(__file__).parent.parent / "docs"

@@ -8,12 +8,13 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from toolbus.app.config import add_server, import_file, json_schema, load, remove_server
+from toolbus.app.config import add_server, import_file, load, remove_server
 from toolbus.protocol.errors import UsageError
 from toolbus.text.documents import plain
 from toolbus.text.parsing import loads
 
 FILES = Path(__file__).parent / "files"
+SCRIPTS = Path(__file__).parents[2] / "scripts"
 NEW = {"command": "new", "args": ["007", "a: b", "${X:-y}"]}
 LAYOUTS = [
     ("a.yaml", "# one\nservers:   # two\n    a:    {command: a}  # three\n\n# four\npage_size: 5\n"),
@@ -104,7 +105,7 @@ def test_init_starts_a_file_then_merges_into_it(tmp_path):
 
 
 def test_the_schema_judges_as_the_loader_does():
-    schema = json_schema()
+    schema = runpy.run_path(str(SCRIPTS / "config_schema.py"))["json_schema"]()
     valid = jsonschema_rs.validator_for(schema).is_valid
     assert valid(plain(loads((FILES / "toolbus.yaml").read_text(), "yaml", "a")))
     for wrong in ({"comand": "a"}, {"command": "a", "problem": "b"}, {"command": "a", "scope": "all"}):
@@ -112,8 +113,9 @@ def test_the_schema_judges_as_the_loader_does():
     assert "A program that speaks MCP" in json.dumps(schema)
 
 
-def test_the_reference_check_notices_a_stale_page(tmp_path):
-    script = runpy.run_path(str(FILES.parents[2] / "scripts/reference.py"))
+def test_the_reference_check_notices_a_stale_page(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    script = runpy.run_path(str(SCRIPTS / "reference.py"))
     main = partial(script["main"], script["configuration_pages"]())
     assert main(False, tmp_path) == main(True, tmp_path) == 0
     page = tmp_path / "reference-configuration.md"

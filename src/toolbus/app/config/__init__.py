@@ -6,7 +6,6 @@ from toolbus.app.config.editing import add_server, remove_server
 from toolbus.app.config.importing import import_file
 from toolbus.app.config.itself import without_self
 from toolbus.app.config.loading import load, parse
-from toolbus.app.config.schema import json_schema
 
 __all__ = [
     "add_server",
@@ -15,7 +14,6 @@ __all__ = [
     "find",
     "import_file",
     "is_trusted",
-    "json_schema",
     "load",
     "parse",
     "remove_server",

@@ -13,9 +13,12 @@ from toolbus.app.config.itself import without_own_command
 from toolbus.app.config.variables import Variables, editor_variables, map_text, read_env, with_braces
 from toolbus.app.settings import Config, Settings
 from toolbus.connections.settings import ServerSettings
+from toolbus.device.settings import DeviceSettings
+from toolbus.knowledge.settings import KnowledgeSettings
 from toolbus.protocol.errors import UsageError
 from toolbus.text.documents import build, read, unknown_key
 
+BUILTIN_SETTINGS: dict[str, Any] = {"device": DeviceSettings, "knowledge": KnowledgeSettings}  # Their own keys.
 _OPTIONAL = re.compile(r"\$\{\w+:-\}")
 
 
@@ -44,29 +47,11 @@ def parse(data: Any, folder: Path, path: Path | None = None) -> Config:
         if variables.problems:
             raise UsageError(f"{document.source}: {key}: {variables.problems[0]}")
     settings = build(Settings, rest, document.source)
-    settings = replace(
-        settings,
-        servers={
-            name: server
-            for name, written in document.servers.items()
-            if (server := _server(document, written, values, fix))
-        },
-        middleware=tuple(absolute_import(each, folder) for each in settings.middleware),
-    )
+    servers = {name: _server(document, written, values, fix) for name, written in document.servers.items()}
+    enabled = {name: server for name, server in servers.items() if server}
+    middleware = tuple(absolute_import(each, folder) for each in settings.middleware)
+    settings = replace(settings, servers=enabled, middleware=middleware)
     return without_own_command(Config(settings, path, tuple(document.notes)))
-
-
-def builtin_settings(name: object) -> Any:
-    """The class of a built-in server's own keys."""
-    if name == "device":
-        from toolbus.device.settings import DeviceSettings
-
-        return DeviceSettings
-    if name == "knowledge":
-        from toolbus.knowledge.settings import KnowledgeSettings
-
-        return KnowledgeSettings
-    return None
 
 
 def absolute(path: str, folder: Path) -> str:
@@ -124,7 +109,7 @@ def _expand_pairs(pairs: Entry, variables: Variables) -> Entry:
 def _build_server(entry: Entry, source: str, at: str, folder: Path) -> ServerSettings:
     if entry.get("cwd") == "~":  # YAML's spelling of null. As plain text, it is the home folder.
         entry["cwd"] = "~"
-    cls = builtin_settings(entry.get("builtin"))
+    cls = BUILTIN_SETTINGS.get(str(entry.get("builtin")))
     known = [each.name for each in fields(cls)] if cls else []
     own = {key: entry.pop(key) for key in list(entry) if key in known or key not in SERVER_KEYS}
     server = build(ServerSettings, entry, source, at)
@@ -140,9 +125,8 @@ def _build_server(entry: Entry, source: str, at: str, folder: Path) -> ServerSet
         for key in own.keys() - known:
             raise UsageError(f"{source}: {at}: {unknown_key(key, [*known, *SERVER_KEYS])}")
         if "paths" in own:
-            own["paths"] = [
-                absolute(each, folder) for each in build(tuple[str, ...], own["paths"], source, f"{at}.paths")
-            ]
+            paths = build(tuple[str, ...], own["paths"], source, f"{at}.paths")
+            own["paths"] = [absolute(each, folder) for each in paths]
         if isinstance(own.get("hdc"), str) and os.path.dirname(own["hdc"]):
             own["hdc"] = absolute(own["hdc"], folder)
         changes["options"] = build(cls, own, source, at)

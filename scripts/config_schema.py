@@ -7,8 +7,10 @@ from dataclasses import is_dataclass
 from itertools import pairwise
 from typing import Any, get_args, get_type_hints
 
+from pydantic import TypeAdapter
+
 from toolbus.app.config.clients import DERIVED
-from toolbus.app.config.loading import builtin_settings
+from toolbus.app.config.loading import BUILTIN_SETTINGS
 from toolbus.app.settings import Settings
 
 _TEXT = {"type": ["string", "number", "boolean"]}
@@ -19,14 +21,12 @@ _WRITTEN_ONLY = {
 
 
 def json_schema() -> dict[str, Any]:
-    from pydantic import TypeAdapter
-
     schema = _described(Settings, TypeAdapter(Settings).json_schema())
     server = schema["$defs"]["ServerSettings"]
     keys = server["properties"] = {key: each for key, each in server["properties"].items() if key not in DERIVED}
     keys |= _WRITTEN_ONLY
-    for name in ("device", "knowledge"):
-        own = _described(cls := builtin_settings(name), TypeAdapter(cls).json_schema())
+    for name, cls in BUILTIN_SETTINGS.items():
+        own = _described(cls, TypeAdapter(cls).json_schema())
         schema["$defs"] |= own.pop("$defs", {}) | {cls.__name__: own}
         for key, each in own["properties"].items():
             said = f"With `builtin: {name}`: {each.get('description', '')}"
