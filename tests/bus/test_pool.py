@@ -308,16 +308,21 @@ async def test_a_list_that_failed_is_read_again_ever_more_slowly(monkeypatch):
     assert all(48 <= pause / minutes <= 60 for pause, minutes in zip(pauses, [1, 2, 4, 8, 16, 16, 16, 1], strict=False))
 
 
+def held_review(bus):
+    reviewing, go_on = asyncio.Event(), asyncio.Event()
+
+    async def review(server, offer):
+        reviewing.set()
+        await go_on.wait()
+        return offer
+
+    bus.node.using.review = review
+    return reviewing, go_on
+
+
 async def test_a_list_waits_for_an_offer_that_is_still_being_reviewed():
     async with bus_of(up=raw()) as bus:
-        reviewing, go_on = asyncio.Event(), asyncio.Event()
-
-        async def review(server, offer):
-            reviewing.set()
-            await go_on.wait()
-            return offer
-
-        bus.node.using.review = review
+        reviewing, go_on = held_review(bus)
         first = asyncio.create_task(bus.tools())
         await reviewing.wait()
         asyncio.get_running_loop().call_soon(go_on.set)
@@ -329,14 +334,7 @@ async def test_a_new_list_reaches_the_catalog_though_whoever_asked_for_it_has_le
     changing = Path(__file__).parents[1] / "versions/changing.py"
     async with bus_of(up={"command": sys.executable, "args": [str(changing), str(file)]}) as bus:
         await bus.call("up:old")
-        reviewing, go_on = asyncio.Event(), asyncio.Event()
-
-        async def review(server, offer):
-            reviewing.set()
-            await go_on.wait()
-            return offer
-
-        bus.node.using.review = review
+        reviewing, go_on = held_review(bus)
         file.write_text('[{"name": "new"}]')
         asking = asyncio.create_task(bus.node.pool.recheck("up"))
         await reviewing.wait()
