@@ -12,10 +12,9 @@ from toolbus.protocol.wire import encode
 from toolbus.server.asgi import HeaderList, HttpError, Receive, Transmit, respond
 from toolbus.server.gate import Gate
 from toolbus.server.pipes import MAX_BACKLOG
-from toolbus.server.tuning import replied
+from toolbus.server.tuning import WORTH_COPYING, replied
 
 _STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
-_JOINED = 2**20  # Past this, copying events into one write costs more than it saves.
 
 
 class Exchange:
@@ -57,7 +56,7 @@ class Exchange:
                     self._wake.clear()
                     await self._gate.caller(self._headers)  # A stream must not outlive its token.
                     queue, size, self._queue, self.backlog = self._queue, self.backlog, [], 0
-                    for data in queue if size > _JOINED else [b"".join(queue)]:
+                    for data in queue if size > WORTH_COPYING else [b"".join(queue)]:
                         await self._send({"type": "http.response.body", "body": data, "more_body": True})
             except HttpError:
                 self.hang_up()

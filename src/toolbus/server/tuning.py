@@ -8,6 +8,7 @@ from toolbus.protocol.wire import MAX_HELD
 from toolbus.server.asgi import Receive, Transmit
 
 MAX_HEAD = 2**20  # Bytes of a request's address and headers.
+WORTH_COPYING = 2**20  # Bytes up to which joining messages into one write saves more than it costs.
 _JSON_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
 
 
@@ -16,7 +17,7 @@ def arrived(receive: Receive) -> bytes | None:
     cycle: Any = getattr(receive, "__self__", None)
     if not getattr(cycle, "direct", False) or cycle.more_body or cycle.disconnected:
         return None
-    body: bytes = cycle.body
+    body: bytes = cycle.body  # A bytearray, which parses as well and need not be copied.
     cycle.body = bytearray()
     return body
 
@@ -28,7 +29,11 @@ def replied(send: Transmit, body: bytes) -> bool:
         return False
     if cycle.default_headers or not cycle.keep_alive:  # The connection is to close, and the reply must say so.
         return False
-    cycle.transport.writelines((_JSON_HEAD % len(body), body))
+    if len(body) < WORTH_COPYING:  # Not `writelines`, which in some Pythons never says that a reader is behind.
+        body = _JSON_HEAD % len(body) + body
+    else:
+        cycle.transport.write(_JSON_HEAD % len(body))
+    cycle.transport.write(body)
     cycle.response_started = cycle.response_complete = True
     cycle.on_response()
     return True
