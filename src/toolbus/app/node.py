@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 from toolbus.app.agents import Agents
 from toolbus.app.browsing import Browsing
+from toolbus.app.cluster.peers import Peers
 from toolbus.app.cluster.wiring import Cluster
 from toolbus.app.governance.wiring import Governance
 from toolbus.app.logins import Logins
@@ -46,9 +47,9 @@ class Node:
         self._changing, self._has_road = asyncio.Lock(), False
         self.observing, self.cluster, self.governance = Observing(self), Cluster(self), Governance(self)
         self.versions, self.logins, self.agents = Versions(self), Logins(self), Agents(self)
-        self.using, self.servers, self.market = Using(self), Servers(self), Market(self)
+        self.using, self.servers, self.market, self.peers = Using(self), Servers(self), Market(self), Peers(self)
         self.parts = [
-            *(self.observing, self.cluster, self.governance, self.versions, self.logins),
+            *(self.observing, self.peers, self.cluster, self.governance, self.versions, self.logins),
             *(self.agents, self.using, self.servers, self.market, Browsing(self), Waterfall(self)),
         ]
         self.operations = Operations(self.parts, self.governance.stands)

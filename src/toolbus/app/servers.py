@@ -101,15 +101,10 @@ class Servers(Part):
         settings, catalog = self.node.config.settings, self.node.catalog
         others = [getattr(each, "tool", each) for fallbacks in settings.fallbacks.values() for each in fallbacks]
         ids = [entry.id for kind in KINDS for entry in catalog.entries(kind)]
-        findings = [
-            {
-                "subject": id,
-                "ok": False,
-                "cause": f"An alias or fallback names it, but no server has it.{did_you_mean(id, ids)}",
-            }
-            for id in dict.fromkeys(map(str, [*settings.aliases.values(), *settings.fallbacks, *others]))
-            if id not in ids and not catalog.find(TOOL, id)
-        ]
+        named = dict.fromkeys(map(str, [*settings.aliases.values(), *settings.fallbacks, *others]))
+        absent = (id for id in named if id not in ids and not catalog.find(TOOL, id))
+        cause = "An alias or fallback names it, but no server has it."
+        findings = [{"subject": id, "ok": False, "cause": cause + did_you_mean(id, ids)} for id in absent]
         if self.broken_edit:
             findings.append({"subject": "configuration", "ok": False, "cause": self.broken_edit})
         for server in settings.servers.values():

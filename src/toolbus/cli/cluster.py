@@ -14,13 +14,8 @@ from toolbus.server.running import on_stop_signal, run
 from toolbus.telemetry import logs
 
 cluster = App(name="cluster")
-Concurrency = Annotated[
-    int,
-    Parameter(
-        help="Runs that each worker takes at once. The last worker to start sets it for all.",
-        validator=validators.Number(gte=1, lte=128),
-    ),
-]
+_AT_ONCE = "Runs that each worker takes at once. The last worker to start sets it for all."
+Concurrency = Annotated[int, Parameter(help=_AT_ONCE, validator=validators.Number(gte=1, lte=128))]
 
 
 def worker(*, concurrency: Concurrency = 32, where: Where = HERE) -> None:

@@ -12,17 +12,11 @@ from toolbus.cli.servers import Server
 from toolbus.cli.showing import can_ask, confirm, note, say
 from toolbus.protocol.errors import UsageError
 
+Source = Annotated[Path | None, Parameter(help="A client's file to import. Default: offer those that exist.")]
 Later = Annotated[bool, Parameter(name="--no-start", help="Do not start it now, and so do not lock its tools.")]
 
 
-def init(
-    source: Annotated[
-        Path | None, Parameter(help="A client's file to import. Default: offer those that exist.")
-    ] = None,
-    /,
-    *,
-    where: Where = HERE,
-) -> None:
+def init(source: Source = None, /, *, where: Where = HERE) -> None:
     target = Path(where.config or "toolbus.yaml").absolute()
     was_there = target.exists()
     found = [] if source else [(client, file) for client, file in config.client_files() if file != target]

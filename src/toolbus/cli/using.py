@@ -57,7 +57,7 @@ def _heading(item: Any) -> str:
     return f"{item['id']}({', '.join(parts)})"
 
 
-def _listing(what: str) -> Callable[..., None]:
+def _command(what: str) -> Callable[..., None]:
     def command(
         *, server: Server = None, tag: Tag = None, refresh: Refresh = False, json: JsonFlag = False, where: Where = HERE
     ) -> None:
@@ -66,7 +66,7 @@ def _listing(what: str) -> Callable[..., None]:
     return command
 
 
-tools, resources, prompts = map(_listing, ("tools", "resources", "prompts"))
+tools, resources, prompts = map(_command, ("tools", "resources", "prompts"))
 
 
 def search(

@@ -38,7 +38,7 @@ def _is_safe(address: str) -> bool:
 
 
 class Issuer:
-    def __init__(self, settings: OidcSettings, roles: Collection[str]) -> None:
+    def __init__(self, settings: OidcSettings, roles: Collection[str], earlier: "Issuer | None" = None) -> None:
         self.settings = settings
         if not _is_safe(settings.jwks_url or settings.issuer):
             raise UsageError("oidc: the issuer's keys must come from an https:// address.")
@@ -50,10 +50,8 @@ class Issuer:
         self._fetched_at = self._tried_at = float("-inf")
         self._fetching: asyncio.Task[None] | None = None
         self._known: dict[bytes, tuple[Caller, float]] = {}
-
-    def keep_keys_of(self, earlier: "Issuer") -> None:
-        """Or an edit made while the issuer is away would shut everyone out."""
-        if (earlier.settings.issuer, earlier.settings.jwks_url) == (self.settings.issuer, self.settings.jwks_url):
+        # Keys outlast an edit, or one made while the issuer is away would shut everyone out.
+        if earlier and (earlier.settings.issuer, earlier.settings.jwks_url) == (settings.issuer, settings.jwks_url):
             self._keys, self._fetched_at = earlier._keys, earlier._fetched_at
 
     async def holder(self, token: str, digest: bytes) -> Caller | None:

@@ -1,13 +1,16 @@
 """Rate limits counted in Redis, on its clock. Calls that come during one round trip share the next."""
 
 import asyncio
+from typing import TYPE_CHECKING
 
-from limits import RateLimitItem
 from redis import RedisError
 from redis.asyncio import Redis
 
 from toolbus.protocol.errors import Unavailable
 from toolbus.protocol.wire import decode, encode
+
+if TYPE_CHECKING:
+    from limits import RateLimitItem
 
 _PATIENCE = 2
 # For each hit, 0 if it is within its limit, or else the milliseconds until one would be.
@@ -45,7 +48,7 @@ class SharedWindows:
         self._waiting: dict[asyncio.Future[float], _Hit] = {}
         self._sender: asyncio.Task[None] | None = None
 
-    def hit(self, item: RateLimitItem, key: str, is_moving: bool) -> asyncio.Future[float]:
+    def hit(self, item: "RateLimitItem", key: str, is_moving: bool) -> asyncio.Future[float]:
         """Count a call. 0 if it may go on, or else the seconds to wait. Raises `Unavailable`."""
         if self._sender is None or self._sender.done():
             self._sender = asyncio.create_task(self._send_all())

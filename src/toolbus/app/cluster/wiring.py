@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, cast
 from urllib.parse import urlsplit
 
-from toolbus.app.cluster.peers import Peers
 from toolbus.app.cluster.registry import Registry
 from toolbus.app.cluster.sharing import SharedState, is_left_behind
 from toolbus.app.operations import operation
@@ -25,52 +24,43 @@ if TYPE_CHECKING:
     from toolbus.app.node import Node
     from toolbus.app.serving import Service
     from toolbus.mesh.forwarding import Forwarder
-    from toolbus.mesh.shared_leases import SharedLeases
     from toolbus.policy.shared_windows import SharedWindows
 
 NODE_LEASE = 10
 
 
-class Cluster(Registry, Peers):
+class Cluster(Registry):
     def __init__(self, node: "Node") -> None:
         super().__init__(node)
         self.settings = node.config.settings.cluster or ClusterSettings()
         self.has_queue = bool(self.settings.redis and self.settings.database)
+        self.windows: SharedWindows | None = None  # Where rate limits are counted, if not in this process.
         self._own: dict[str, Json] = {}
         self._forwarders: list[Forwarder] = []
 
     async def open(self) -> None:
-        await super().open()
-        node = self.node
+        node, bus = self.node, self.node.peers.bus_id
         if self.settings.database:
             node.state = SharedState(node.state.folder, node.store)
             # Now, so that no request waits for them, and the built-in callers are known while the store is away.
             await asyncio.to_thread(list, map(node.state.secret, ("owner.token", "client.token", "console.key")))
         if self.settings.redis:
             from toolbus.mesh.shared_leases import SharedLeases
+            from toolbus.policy.shared_windows import SharedWindows
 
-            self.leases = SharedLeases(self.settings.redis, self.bus_id, self._take_up)
+            self.leases = shared = SharedLeases(self.settings.redis, bus, self._take_up)
+            self.windows = SharedWindows(shared.redis, bus if self.settings.database else "")
         else:
             self.leases = Leases(self._take_up)
 
     async def apply(self, config: Config) -> None:
         if (config.settings.cluster or ClusterSettings()) != self.settings:
             raise UsageError("A change to `cluster` needs a restart.")
-        await super().apply(config)
         if self.settings.redis and not self.leases.problem:
             with suppress(Unavailable):
                 await self.leases.sync()
 
-    def windows(self) -> "SharedWindows | None":
-        """Where rate limits are counted, if not in this process."""
-        if not self.settings.redis:
-            return None
-        from toolbus.policy.shared_windows import SharedWindows
-
-        return SharedWindows(cast("SharedLeases", self.leases).redis, self.bus_id if self.settings.database else "")
-
     def extend(self, service: "Service") -> None:
-        super().extend(service)
         if self.settings.redis:
             from toolbus.mesh.forwarding import Forwarder
 

@@ -79,7 +79,7 @@ class Governance(Access, Oversight):
             return None
         from toolbus.policy.rates import Rates, limits_of
 
-        self._rates = self._rates or Rates(self.node.store, self.node.cluster.windows())
+        self._rates = self._rates or Rates(self.node.store, self.node.cluster.windows)
         self._rates.limits = limits_of(settings, settings.aliases)
         return self._rates
 
@@ -87,9 +87,7 @@ class Governance(Access, Oversight):
         if settings.oidc:
             from toolbus.policy.oidc import Issuer
 
-            earlier, self.issuer = self.issuer, Issuer(settings.oidc, settings.roles)
-            if earlier:
-                self.issuer.keep_keys_of(earlier)
+            self.issuer = Issuer(settings.oidc, settings.roles, self.issuer)
         else:
             self.issuer = None
         self._set_challenge()

@@ -25,6 +25,12 @@ if TYPE_CHECKING:
 _NO_REGISTRY = "Set `market: {host: true}` to host one, or `market.registry` to use another."
 
 
+def _summary(item: Json) -> Json:
+    from toolbus.market.listing import Published
+
+    return Published.read(item, "The registry's reply").summary()
+
+
 class Market(Part):
     @cached_property
     def accounts(self) -> "Accounts":
@@ -108,10 +114,8 @@ class Market(Part):
         or_official: bool = False,
     ) -> list[Json]:
         """The servers that suit a request, best first. Only with `or_official` is the official registry a default."""
-        from toolbus.market.listing import Published
-
         found = await (self._elsewhere(ctx, registry, or_official) or self.hosted).search(query, n)
-        return [Published.read(each, "The registry's reply").summary() for each in found]
+        return [_summary(each) for each in found]
 
     @operation("anyone")
     async def market_listing(
@@ -124,11 +128,8 @@ class Market(Part):
     @operation("anyone")
     async def market_publish(self, ctx: Context, server: Json, registry: str | None = None) -> Json:
         """Publish a server.json as it is given. The command line checks the server first, and adds its tools."""
-        from toolbus.market.listing import Published
-
         client = self._elsewhere(ctx, registry)
-        item = await (client.publish(server) if client else self._publish(ctx.caller, server))
-        return Published.read(item, "The registry's reply").summary()
+        return _summary(await (client.publish(server) if client else self._publish(ctx.caller, server)))
 
     @operation("owner")
     async def subscriptions(self, ctx: Context) -> list[Json]:

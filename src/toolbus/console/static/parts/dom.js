@@ -8,7 +8,9 @@ const present = (children) => children.flat(Infinity).filter((child) => child !=
 const isOurs = (value) => value != null && Object.getPrototypeOf(value) === Object.prototype && !isForeign(value);
 const asChild = (child) => (child instanceof Node || typeof child !== "object" ? child : JSON.stringify(child));
 
-function build(element, classes, children) {
+function build(namespace, selector, children) {
+  const [tag, ...classes] = selector.split(".").filter(Boolean);
+  const element = document.createElementNS(namespace, tag);
   if (classes.length) element.setAttribute("class", classes.join(" "));
   const attributes = isOurs(children[0]) ? children.shift() : {};
   for (const [name, value] of Object.entries(attributes)) {
@@ -21,15 +23,8 @@ function build(element, classes, children) {
 }
 
 /** `h("a.quiet", {href}, "text", child)`. */
-export function h(selector, ...children) {
-  const [tag, ...classes] = selector.split(".").filter(Boolean);
-  return build(document.createElement(tag), classes, children);
-}
-
-export function svg(selector, ...children) {
-  const [tag, ...classes] = selector.split(".").filter(Boolean);
-  return build(document.createElementNS("http://www.w3.org/2000/svg", tag), classes, children);
-}
+export const h = (selector, ...children) => build("http://www.w3.org/1999/xhtml", selector, children);
+export const svg = (selector, ...children) => build("http://www.w3.org/2000/svg", selector, children);
 
 /** Replace what an element holds. The keyboard's place is kept, if its element has a `data-key` or an address. */
 export function fill(element, ...children) {
