@@ -286,7 +286,7 @@ def test_the_link_is_printed_on_a_terminal_and_never_into_a_log(tmp_path):
         code = next(line for line in terminal if "#code=" in line).strip().removeprefix(f"{process.url}/#code=")
         assert httpx2.post(f"{process.url}/console/session", json={"code": code}, timeout=PATIENCE).status_code == 200
     with serving(config, stderr=subprocess.PIPE, text=True) as process:
-        line = next(line for line in process.stderr if "console" in line)
-        assert "toolbus console" in line and "#code=" not in line
+        line = next(line for line in process.stderr if "The console" in line)
+        assert f"`toolbus console -c {config}`" in line and "#code=" not in line
     refused = toolbus("console", "-c", config)
     assert refused.returncode and "toolbus serve" in refused.stderr

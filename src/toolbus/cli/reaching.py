@@ -1,6 +1,7 @@
 """The options that every command has, and reaching the operations that they point at."""
 
 import re
+import shlex
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
@@ -57,6 +58,10 @@ class Where:
     @property
     def headers(self) -> dict[str, str]:
         return {name: value.strip() for name, value in pairs(self.header, "--header 'Name: value'", ":").items()}
+
+    def command(self, *words: str) -> str:
+        """A command on the same configuration, for a person to paste."""
+        return shlex.join(["toolbus", *words, *(["-c", self.config] if self.config else [])])
 
     def load(self) -> "Config":
         from toolbus.app import config, sources

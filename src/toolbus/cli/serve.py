@@ -48,7 +48,7 @@ def serve(
             mount(service)
             await stack.enter_async_context(service.open())
             settle_memory()
-            greeting = asyncio.create_task(_greet(service, stdio, no_auth))
+            greeting = asyncio.create_task(_greet(service, where, stdio, search, no_auth))
             stack.callback(greeting.cancel)
             if claimed:
                 talk = asyncio.create_task(StdioServer(service.front, claimed, CLIENT).serve(http.drain))
@@ -60,7 +60,7 @@ def serve(
     run(main())
 
 
-async def _greet(service: Service, stdio: bool, no_auth: bool) -> None:
+async def _greet(service: Service, where: Where, stdio: bool, search: bool, no_auth: bool) -> None:
     node = service.node
     if not stdio:
         note(f"toolbus is serving {service.port.url}/mcp\n")
@@ -74,10 +74,15 @@ async def _greet(service: Service, stdio: bool, no_auth: bool) -> None:
     note(f"\nPaste this into your client:\n{json.dumps({'mcpServers': {'toolbus': entry}}, indent=2)}")
     if not (no_auth or on_terminal):  # A secret never goes into a log.
         note(f"TOKEN is in {node.state.folder / 'client.token'}")
+    if not where.url:
+        words = ["-m", "toolbus", "serve", "--stdio", *["--search"] * search]
+        started = {"command": sys.executable, "args": [*words, "-c", str(where.file)] if where.file else words}
+        note(f"\nIf its file takes only commands, as Claude Desktop's does, the entry is:\n{json.dumps(started)}")
     if on_terminal and service.console_link:
         note(f"\nOpen the console with this link, which works once:\n{service.console_link()}")
     else:
-        note(f"\nThe console is at {service.port.url}/ and `toolbus console` prints a link that signs you in.")
+        command = where.command("console")
+        note(f"\nThe console is at {service.port.url}/ and `{command}` prints a link that signs you in.")
 
 
 def console(*, where: Where = HERE) -> None:

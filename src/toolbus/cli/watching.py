@@ -77,7 +77,7 @@ def show_ending(run: Json, where: Where) -> None:
     spent = f", {tokens[0]:,} tokens in and {tokens[1]:,} out" if any(tokens) else ""
     after = f" after {took}" if (took := _took(run)) else ""
     note(f"{run['state']}{after}: {calls} tool call{'s' * (calls != 1)}{spent}")
-    command = shlex.join(["toolbus", "resume", run["id"], *(["-c", where.config] if where.config else [])])
+    command = where.command("resume", run["id"])
     for asked in run["waiting"]:
         _show_question(asked)
         which = f" --step {shlex.quote(asked['step'])}" if len(run["waiting"]) > 1 else ""
