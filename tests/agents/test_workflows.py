@@ -81,6 +81,16 @@ def test_a_megabyte_of_what_is_never_closed_is_refused(opening):
         check(text)
 
 
+@pytest.mark.parametrize(
+    ("data", "hint"),
+    [({"zone": 1, "dst": 0}, "It has: zone, dst."), ({"names": 1}, "Did you mean 'names'?"), (None, "steps.a.text.")],
+)
+def test_a_path_to_nothing_says_what_there_is(data, hint):
+    with pytest.raises(TemplateError) as raised:
+        render("{{ steps.a.data.name }}", {"steps": {"a": {"data": data}}})
+    assert str(raised.value).endswith(hint)
+
+
 def test_a_models_template_can_only_point():
     assert render("${{ github.ref }} {% for %}", {}, plain=True) == "${{ github.ref }} {% for %}"
     with pytest.raises(TemplateError, match="may only point"):

@@ -127,9 +127,17 @@ def _follow(path: str, scope: Json) -> Any:
         try:
             value = value[int(part) if isinstance(value, list) else part]
         except (LookupError, TypeError, ValueError):
-            hint = did_you_mean(part, value) if isinstance(value, dict) else ""
-            raise TemplateError(f"{path} has no value: there is no {part!r}.{hint}") from None
+            raise TemplateError(f"{path} has no value: there is no {part!r}.{_instead(path, part, value)}") from None
     return value
+
+
+def _instead(path: str, part: str, value: Any) -> str:
+    """What a path that ended at `value` could have named."""
+    if isinstance(value, dict) and value:
+        return did_you_mean(part, value) or f" It has: {', '.join(value)[:200]}."
+    if not isinstance(value, dict | list) and (step := re.fullmatch(r"(steps\.[\w-]+)\.data\.\w+", path)):
+        return f" The result's text is {step[1]}.text."
+    return ""
 
 
 @lru_cache(maxsize=1024)
