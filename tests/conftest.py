@@ -1,7 +1,9 @@
+import logging
 import os
 
 import pytest
 from hypothesis import settings
+from services import database, postgres, redis  # noqa: F401
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("quick")
@@ -49,3 +51,11 @@ def home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TOOLBUS_HOME", str(folder := tmp_path_factory.mktemp("home")))
     monkeypatch.setenv("TOOLBUS_SEMANTIC", "off")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def usual_logging():
+    """A server in the tests' own process may set a level, which the next test must not inherit."""
+    for name, log in list(logging.root.manager.loggerDict.items()):
+        if name.startswith("toolbus") and isinstance(log, logging.Logger):
+            log.setLevel(logging.NOTSET)

@@ -6,7 +6,6 @@ import pytest
 import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from services import postgres  # noqa: F401
 
 from toolbus import UsageError
 from toolbus.store import database
@@ -46,20 +45,20 @@ async def test_a_write_that_is_not_answered_in_time_fails_and_never_lands(tmp_pa
 
 
 @pytest.mark.parametrize("encoding", ["SQL_ASCII", "LATIN1"])
-def test_a_database_that_cannot_hold_every_name_is_refused(postgres, encoding):  # noqa: F811
+def test_a_database_that_cannot_hold_every_name_is_refused(postgres, encoding):
     with psycopg.connect(postgres.url(), autocommit=True) as connection:
         connection.execute(f"CREATE DATABASE {encoding} ENCODING '{encoding}' TEMPLATE template0")
     with pytest.raises(UsageError, match="is not UTF8"):
         Store(postgres.url(encoding.lower()))
 
 
-def test_a_password_is_in_no_message(postgres):  # noqa: F811
+def test_a_password_is_in_no_message(postgres):
     with pytest.raises(UsageError, match="does not exist") as raised:
         Store(postgres.url("missing").replace("@", ":secret@") + "?password=secret")
     assert "secret" not in str(raised.value)
 
 
-async def test_a_value_that_postgresql_refuses_is_no_outage(postgres):  # noqa: F811
+async def test_a_value_that_postgresql_refuses_is_no_outage(postgres):
     with closing(Store(postgres.database())) as store, pytest.raises(StoreError, match="NUL") as raised:
         await store.rows(sa.select(replies).where(replies.c.key == "\0"))
     assert raised.value.outcome == "invalid"

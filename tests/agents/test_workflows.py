@@ -7,7 +7,6 @@ from contextlib import suppress
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from services import database, postgres  # noqa: F401
 from support import until
 
 from toolbus import Agent, UsageError
@@ -263,7 +262,7 @@ async def test_a_result_is_kept_while_another_branch_is_still_at_work(world, mon
     assert (await running).state == "done"
 
 
-async def test_a_run_can_be_stopped_while_postgresql_is_away(closed_world, postgres, monkeypatch):  # noqa: F811
+async def test_a_run_can_be_stopped_while_postgresql_is_away(closed_world, postgres, monkeypatch):
     monkeypatch.setattr(runner, "STOPPING", 0.1)
     world = await closed_world.open(cluster={"database": postgres.database()})
     running = asyncio.create_task(world.agent(steps=[{"tool": "shop:slow"}]).run(id="r"))
@@ -281,7 +280,7 @@ async def test_a_run_can_be_stopped_while_postgresql_is_away(closed_world, postg
     await until(is_stopped)
 
 
-async def test_runs_and_learning_on_postgresql(closed_world, database):  # noqa: F811
+async def test_runs_and_learning_on_postgresql(closed_world, database):
     world = await closed_world.open(cluster={"database": database})
     run = await world.run(steps=[order("each", "{{ item }}", for_each=["a", "b"], approve=True)])
     for _ in "ab":

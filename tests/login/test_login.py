@@ -9,7 +9,6 @@ import aiohttp
 import pytest
 from conformance.client import sign_in
 from login.provider import CLIENT_ID, CLIENT_SECRET, Provider
-from services import database, postgres  # noqa: F401
 from support import TOKEN, TOOLBUS, sdk_client, serving, until
 
 from toolbus import Bus

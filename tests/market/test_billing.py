@@ -11,7 +11,7 @@ from bus.rig import bus_of, raw
 from hypothesis import given
 from hypothesis import strategies as st
 from market.rig import WEATHER
-from services import Postgres, database, postgres  # noqa: F401
+from services import Postgres
 from support import PATIENCE, until
 
 from toolbus import Bus, McpError, UsageError
@@ -126,7 +126,7 @@ async def test_a_budget_holds_under_concurrent_calls_and_across_a_restart():
         assert await outcome(bus, Caller("kim", ("buyer",))) == "ok"
 
 
-async def test_a_budget_holds_across_nodes(database):  # noqa: F811
+async def test_a_budget_holds_across_nodes(database):
     keys = shop(budget=2, cluster={"database": database})
     async with Bus.from_config(keys) as one, Bus.from_config(keys) as two:
         outcomes = await asyncio.gather(*(outcome(bus) for bus in (one, two) for _ in range(25)))
@@ -167,7 +167,7 @@ async def test_while_the_store_is_away_priced_calls_are_refused_and_no_charge_is
             assert await until(charged) == {"sam": "0.10"}
 
 
-async def test_a_store_that_hangs_refuses_a_priced_call_and_gives_back_what_it_held_late(database, monkeypatch):  # noqa: F811
+async def test_a_store_that_hangs_refuses_a_priced_call_and_gives_back_what_it_held_late(database, monkeypatch):
     async with Bus.from_config(shop(budget=0.1, cluster={"database": database})) as bus:
         await bus.tools()
         with psycopg.connect(database) as blocker, monkeypatch.context() as patch:
@@ -221,7 +221,7 @@ async def test_more_calls_at_once_than_one_transaction_takes():
     assert (outcomes.count("ok"), statement["total"], statement["held"]) == (1100, "110.00", {})
 
 
-async def test_a_tool_whose_name_is_too_long_for_postgresql_is_billed(database):  # noqa: F811
+async def test_a_tool_whose_name_is_too_long_for_postgresql_is_billed(database):
     name = random.Random(1).randbytes(2000).hex()
     server = raw([{"name": name, "inputSchema": {"type": "object"}}], tools_call='{"content": []}')
     async with Bus.from_config(shop(servers={"weather": server}, cluster={"database": database})) as bus:

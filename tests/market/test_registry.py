@@ -7,7 +7,6 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 from bus.rig import bus_of, served, web
 from market.rig import WEATHER, listing, package, remote, website, with_tools
-from services import database, postgres  # noqa: F401
 from support import free_port
 
 from toolbus import McpError, UsageError
@@ -155,7 +154,7 @@ async def test_quality_follows_definitions_and_calls():
     assert bad["score"] == sum(int(reason.partition("/")[0]) for reason in bad["reasons"])
 
 
-async def test_racing_publishers_on_postgresql(database):  # noqa: F811
+async def test_racing_publishers_on_postgresql(database):
     async with bus_of(HOST | {"cluster": {"database": database}}) as bus:
         attempts = [
             bus.node.operations(

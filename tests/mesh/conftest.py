@@ -1,7 +1,6 @@
 import pytest
-from services import database, postgres, redis  # noqa: F401
 
 
 @pytest.fixture
-def cluster(database, redis):  # noqa: F811
+def cluster(database, redis):
     return {"cluster": {"database": database, "redis": redis.url}}

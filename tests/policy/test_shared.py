@@ -6,13 +6,12 @@ from datetime import date, timedelta
 from decimal import Decimal
 
 from policy.rig import ANN, BOB, call, first_pending, governed, outcome, token_for, usage_rows
-from services import database, postgres, redis  # noqa: F401
 from support import until
 
 from toolbus.protocol.endpoint import Caller
 
 
-async def test_tokens_approvals_quotas_and_the_audit_are_shared(database):  # noqa: F811
+async def test_tokens_approvals_quotas_and_the_audit_are_shared(database):
     roles = {"staff": {"allow": ["*"], "rates": {"vault:look": "1/month"}}}
     keys = {"roles": roles, "approve": ["vault:burn"], "cluster": {"database": database}}
     async with governed(**keys) as first, governed(**keys) as second:
@@ -42,7 +41,7 @@ async def test_tokens_approvals_quotas_and_the_audit_are_shared(database):  # no
         await until(is_refused)
 
 
-async def test_rates_are_shared_and_fail_closed(database, redis):  # noqa: F811
+async def test_rates_are_shared_and_fail_closed(database, redis):
     keys = {
         "roles": {"staff": {"allow": ["*"], "rate": "2/hour"}},
         "cluster": {"database": database, "redis": redis.url},
@@ -58,7 +57,7 @@ async def test_rates_are_shared_and_fail_closed(database, redis):  # noqa: F811
         assert await outcome(first.call("vault:look")) == "ok"
 
 
-async def test_no_value_can_stop_the_fold(database):  # noqa: F811
+async def test_no_value_can_stop_the_fold(database):
     deep = []
     for _ in range(5000):
         deep = [deep]
@@ -69,7 +68,7 @@ async def test_no_value_can_stop_the_fold(database):  # noqa: F811
     assert row["arguments"] == {"huge": huge, "deep": None, "text": "\ufffd\ufffd"}
 
 
-async def test_no_name_is_too_long_for_the_audits_indexes(database):  # noqa: F811
+async def test_no_name_is_too_long_for_the_audits_indexes(database):
     wide = "".join(map(chr, random.Random(1).choices(range(0x20000, 0x2A000), k=1000)))  # It does not compress.
     async with governed(cluster={"database": database}) as bus:
         for caller, tool in ((wide, "vault:look"), (wide, wide), ("a" * 1200, "vault:look")):

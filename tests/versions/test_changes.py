@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from services import database, postgres  # noqa: F401
 from support import sdk_client, serving, toolbus, until
 
 from toolbus import Bus
