@@ -108,7 +108,7 @@ class Work:
             if agent.output is not None:
                 output = templates.render(agent.output, run.scope | {"steps": views})
         except templates.TemplateError as error:
-            raise RunFailed(f"The steps have run, but not the output: {error}") from None
+            raise RunFailed(f"The steps have run, but not the output, so correct it for a new run: {error}") from None
         if self._schema and (problems := self._schema.problems(output)):
             raise RunFailed(f"The output does not fit `output_schema`: {'; '.join(problems)}")
         return output
