@@ -20,6 +20,7 @@ from mounted import filled, filler
 HERE, BIN = Path(__file__).parent, Path(sys.executable).parent
 PEERS = HERE.parent / ".tools/peers"
 NODE = str(HERE.parent / ".tools/node/bin/node")
+NARROW = {"allow": ["up0:echo", "up0:echo1*"], "deny": ["up0:echo19*"]}
 QUERY = "say it back 7"
 
 
@@ -30,6 +31,7 @@ class Setting:
     tools: int = 10
     servers: int = 1
     search: bool = False
+    narrow_role: bool = False  # Whether the callers of toolbus have one. The peers have no roles.
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ async def configured(setting):
             (folder / "kit.py").write_text(source)
             entry = {"python": f"{folder}/kit.py:server"}
         servers = {f"up{number}": entry for number in range(setting.servers)}
-        (file := folder / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
+        (file := folder / "mcp.json").write_text(json.dumps({"mcpServers": servers, "roles": {"narrow": NARROW}}))
         yield file, entry
 
 
@@ -115,15 +117,19 @@ def gateways(setting, file, entry):
 def contenders(setting, file, entry):
     """What starts each. It gives, for each of its eras, a function from some `Work` to one request of that kind."""
     if setting.door != "library":
-        return {name: partial(_gateway, setting, *how) for name, how in gateways(setting, file, entry).items()}
+        found = {name: partial(_gateway, setting, *how) for name, how in gateways(setting, file, entry).items()}
+        if setting.narrow_role:
+            create = [BIN / "toolbus", "token", "create", "caller", "--role", "narrow", "-c", file]
+            found["toolbus"] = partial(found["toolbus"], subprocess.check_output(create, text=True).strip())
+        return found
     found = {"toolbus": partial(_bus, file), "FastMCP": partial(_client, setting, _fastmcp, entry)}
     return found if setting.search else found | {"official SDK": partial(_client, setting, _official, entry)}
 
 
 @contextlib.asynccontextmanager
-async def _gateway(setting, command, eras):
+async def _gateway(setting, command, eras, token=TOKEN):
     async with started(command, port := None if setting.door == "stdio" else free_port()) as process:
-        doors = [{"http": Http, "sse": Sse}[setting.door](port, era) if port else Stdio(process) for era in eras]
+        doors = [{"http": Http, "sse": Sse}[setting.door](port, era, token) if port else Stdio(process) for era in eras]
         try:
             for door in doors:
                 await door.open()

@@ -17,6 +17,7 @@ from mounted import SIZES
 ROWS = {
     "5 servers of 10 tools": (Setting(servers=5), Work()),
     "100 callers": (Setting(), Work()),
+    "a narrow role over 10,000 tools": (Setting(tools=10_000, narrow_role=True), Work()),
     "1 caller": (Setting(), Work(callers=1)),
     "100 kB, 4 callers": (Setting(), Work(callers=4, size=100_000)),
 }

@@ -75,11 +75,11 @@ class Door:
 class Http(Door):
     line = b"POST /mcp"
 
-    def __init__(self, port, era=LEGACY):
+    def __init__(self, port, era=LEGACY, token=TOKEN):
         self.port, self.era, self.free, self.opened = port, era, [], []
         version = LEGACY if era == LEGACY else MODERN
         self.headers = (
-            f"host: 127.0.0.1:{port}\r\nauthorization: Bearer {TOKEN}\r\nmcp-protocol-version: {version}\r\n"
+            f"host: 127.0.0.1:{port}\r\nauthorization: Bearer {token}\r\nmcp-protocol-version: {version}\r\n"
             "content-type: application/json\r\naccept: application/json, text/event-stream\r\n"
         ).encode()
 
