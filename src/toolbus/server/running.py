@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_GIVE_BACK_EVERY = 10
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
@@ -45,3 +46,13 @@ def settle_memory() -> None:
     # Once glibc has freed a block this large, it stops handing memory back and asking again for each large message.
     bytes(2**25 - 2**13)
     gc.set_threshold(20_000, 1, 1)  # When failures do make some, the older generations must not hoard it.
+    asyncio.get_running_loop().call_later(_GIVE_BACK_EVERY, _give_back_memory)
+
+
+def _give_back_memory() -> None:
+    """What glibc kept from a burst returns to the system. Other C libraries have no such call, and keep less."""
+    with suppress(ImportError, AttributeError, OSError):
+        import ctypes
+
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
+        asyncio.get_running_loop().call_later(_GIVE_BACK_EVERY, _give_back_memory)
