@@ -1,8 +1,9 @@
-"""Whole commands with no node running, and a gateway from its launch to its first answer, beside the peers'."""
+"""Beside the peers: whole commands with no node running, or with `serve` a gateway from launch to its first answer."""
 
 import itertools
 import statistics
 import subprocess
+import sys
 import time
 
 import psutil
@@ -57,7 +58,7 @@ async def first_answer(command, era):
         return (time.perf_counter() - began) * 1000, psutil.Process(process.pid).memory_info().rss / 2**20
 
 
-async def main():
+async def whole_commands():
     upstreams = ("stdio", "http", "in-process")
     print(f"| ms (against FastMCP) | Tools | {' | '.join(f'To {each}' for each in upstreams)} |\n|---|{'--:|' * 4}")
     for tools, labels in ((10, list(COMMANDS)), (10_000, list(COMMANDS)[:2])):
@@ -66,7 +67,9 @@ async def main():
             print(f"| {label} | {tools:,} | {' | '.join(cells)} |", flush=True)
     print(f"| `--help` | | {compared(['--help'], ['--help'], 'Usage')} | | |")
 
-    print("\n| `serve` | Tools | toolbus | Best peer | | Ratio |\n|---|--:|--:|---|--:|--:|")
+
+async def serving():
+    print("| `serve` | Tools | toolbus | Best peer | | Ratio |\n|---|--:|--:|---|--:|--:|")
     for tools in (10, 10_000):
         async with configured(setting := Setting(tools=tools)) as (file, entry):
             starts, tries = gateways(setting, file, entry), {}
@@ -80,4 +83,4 @@ async def main():
 
 if __name__ == "__main__":
     with prepared():
-        uvloop.run(main())
+        uvloop.run(serving() if sys.argv[1:] == ["serve"] else whole_commands())
