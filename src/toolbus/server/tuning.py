@@ -1,4 +1,4 @@
-"""Doing less for each request under uvicorn. This is all that knows of its insides, and why its version is pinned."""
+"""Doing less for each request under uvicorn. This builds on its insides, which is why its version is pinned."""
 
 import asyncio
 from time import monotonic
