@@ -10,14 +10,13 @@ from toolbus.agents.definition import Definition
 from toolbus.agents.inputs import input_schema
 from toolbus.catalog.entry import Entry
 from toolbus.orchestration.run import RUN, SKIPPED
-from toolbus.orchestration.templates import as_text
 from toolbus.protocol.endpoint import Context, Request
 from toolbus.protocol.errors import UsageError, no_such_method, not_found
 from toolbus.protocol.listeners import Listeners, wanted
 from toolbus.protocol.messages import object_param
 from toolbus.protocol.results import OUTCOME, error_result, text_result
 from toolbus.protocol.revisions import CALL, DISCOVER, LISTEN, TOOL
-from toolbus.protocol.wire import Json, canonical
+from toolbus.protocol.wire import Json, as_text, canonical
 
 if TYPE_CHECKING:
     from toolbus.agents.runner import Runner

@@ -20,7 +20,7 @@ from toolbus.protocol.errors import McpError, UsageError, did_you_mean
 from toolbus.protocol.results import Result
 from toolbus.protocol.revisions import GET, PROMPT, READ, TOOL
 from toolbus.protocol.schema import Schema
-from toolbus.protocol.wire import Json
+from toolbus.protocol.wire import Json, as_text
 
 if TYPE_CHECKING:
     from toolbus.orchestration.strategies import Strategies
@@ -61,7 +61,7 @@ def _prompt_arguments(prompt: Prompt, box: Toolbox, request: str, inputs: Json) 
         raise UsageError(
             f"The prompt {prompt.id} needs {', '.join(missing)}. Give each as an input: -i {missing[0]}=..."
         )
-    return {name: templates.as_text(value) for name, value in given.items()} | dict.fromkeys(missing, request)
+    return {name: as_text(value) for name, value in given.items()} | dict.fromkeys(missing, request)
 
 
 class Work:
@@ -119,7 +119,7 @@ class Work:
         from toolbus.orchestration.talk import Mind
 
         try:
-            instructions = templates.as_text(templates.render(self._agent.instructions, run.scope, plain=True))
+            instructions = as_text(templates.render(self._agent.instructions, run.scope, plain=True))
         except templates.TemplateError as error:
             raise RunFailed(f"instructions: {error}") from None
         if run.learning:  # This brings the tools' reputations up to date.

@@ -15,7 +15,7 @@ from toolbus.cli.reaching import HERE, JsonFlag, Operate, Where, reach
 from toolbus.cli.showing import inert, note, say, show_json, table
 from toolbus.protocol.errors import UsageError
 from toolbus.protocol.units import seconds
-from toolbus.protocol.wire import encode
+from toolbus.protocol.wire import as_text
 from toolbus.server.running import run
 from toolbus.telemetry import logs
 
@@ -130,5 +130,5 @@ class _Printer:
 
 
 def _cell(value: object) -> str:
-    text = "" if value is None else value if isinstance(value, str) else encode(value).decode()
+    text = "" if value is None else as_text(value)
     return _FORMULA.sub("'", inert(text))

@@ -6,9 +6,8 @@ import sys
 from toolbus.cli.asking import line_for
 from toolbus.cli.reaching import Operate, Where
 from toolbus.cli.showing import exactly, note, say, show_output, summary, table
-from toolbus.orchestration.templates import as_text
 from toolbus.protocol.errors import McpError, UsageError
-from toolbus.protocol.wire import Json, decode, encode
+from toolbus.protocol.wire import Json, as_text, decode, encode
 
 _ANSWERS = {"approve": "yes", "edit": "edit", "reject": "no", "done": "done", "retry": "retry"}  # Or the first letter.
 

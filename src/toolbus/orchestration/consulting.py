@@ -11,8 +11,7 @@ from pydantic_ai.tools import ToolDefinition
 
 from toolbus.orchestration.models import Model
 from toolbus.orchestration.run import RunFailed
-from toolbus.orchestration.templates import as_text
-from toolbus.protocol.wire import Json
+from toolbus.protocol.wire import Json, as_text
 from toolbus.telemetry import activity
 
 _NOT_AT_THE_ROOT = ("anyOf", "oneOf", "allOf", "enum", "not")

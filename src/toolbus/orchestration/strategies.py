@@ -13,10 +13,9 @@ from toolbus.orchestration.run import SUMMARY, RunFailed, StepFailed
 from toolbus.orchestration.selection import Selection
 from toolbus.orchestration.stepwise import Stepwise
 from toolbus.orchestration.talk import READ_ON, Mind, Talk
-from toolbus.orchestration.templates import as_text
 from toolbus.orchestration.walk import Walk
 from toolbus.protocol.errors import UsageError
-from toolbus.protocol.wire import Json
+from toolbus.protocol.wire import Json, as_text
 
 MAX_PLANS = 3
 _TEXT = {"type": "string"}

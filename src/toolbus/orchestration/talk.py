@@ -11,10 +11,9 @@ from toolbus.orchestration.journal import Record
 from toolbus.orchestration.models import Model
 from toolbus.orchestration.replies import Answer, Call, Mistake, calls_in, is_only_json, offer, without_thoughts
 from toolbus.orchestration.run import SUMMARY, Run, RunFailed, StepFailed
-from toolbus.orchestration.templates import as_text
 from toolbus.protocol.results import Result
 from toolbus.protocol.schema import Schema
-from toolbus.protocol.wire import Json
+from toolbus.protocol.wire import Json, as_text
 
 T = TypeVar("T")
 REPAIRS = 2  # Of malformed replies in a row.

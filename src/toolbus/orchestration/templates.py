@@ -11,7 +11,7 @@ from typing import Any
 
 from toolbus.orchestration.settings import Step
 from toolbus.protocol.errors import did_you_mean
-from toolbus.protocol.wire import MAX_MESSAGE, Json, decode, encode
+from toolbus.protocol.wire import MAX_MESSAGE, Json, as_text, decode, encode
 
 _POINTER = re.compile(r"\{\{\s*((?:steps\.[\w-]+|inputs|item|request)(?:\.\w+|\[-?\d{1,9}\])*)\s*\}\}")
 _ATTEMPT = re.compile(r"(?<!\$)\{\{\s*(?:steps|inputs)\b[^{}]*\}\}")
@@ -99,10 +99,6 @@ def mentions(value: Any, root: str, plain: bool = False) -> dict[str, str]:
 def varies(value: Any, plain: bool = False) -> bool:
     """Whether a value holds a template."""
     return any(not plain or _POINTER.search(text) for text in _templates(value))
-
-
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else encode(value).decode()
 
 
 def _is_template(value: Any) -> bool:

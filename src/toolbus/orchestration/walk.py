@@ -14,7 +14,7 @@ from toolbus.orchestration.run import Paused, Run, RunFailed, StepFailed
 from toolbus.orchestration.settings import Step
 from toolbus.orchestration.templates import TemplateError, render, templates_of
 from toolbus.protocol.results import Result
-from toolbus.protocol.wire import Json, decode
+from toolbus.protocol.wire import Json, as_text, decode
 
 # Given a step's key and its failed tries, if any: arguments to try, None to give up, or `StepFailed`.
 Advisor = Callable[[str, Entry, list[Record]], Awaitable[Json | None]]
@@ -101,7 +101,7 @@ class Walk:
             elif isinstance(items := render(items, scope, plain), list):
                 calls = [render(arguments, scope | {"item": item, "index": n}, plain) for n, item in enumerate(items)]
             else:
-                raise TemplateError(f"for_each needs a list, and got {templates.as_text(items)[:100]!r}.")
+                raise TemplateError(f"for_each needs a list, and got {as_text(items)[:100]!r}.")
         except TemplateError as error:
             if absent := [id for id, each in read.items() if each["skipped"]]:
                 return self._skip(record, f"It uses the result of {absent[0]!r}, which was skipped.")

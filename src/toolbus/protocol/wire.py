@@ -99,6 +99,11 @@ def encode(value: Any) -> bytes:
         return _on_a_fresh_stack(_encode, value)
 
 
+def as_text(value: Any) -> str:
+    """Text as it is, and anything else as JSON."""
+    return value if isinstance(value, str) else encode(value).decode()
+
+
 def _on_a_fresh_stack(write: Callable[[Any], bytes], value: Any) -> bytes:
     """Nesting counts against the stack, so what could just be read may be too deep to write from further down."""
     from concurrent.futures import ThreadPoolExecutor

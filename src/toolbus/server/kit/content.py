@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 
 from toolbus.protocol.errors import UsageError
 from toolbus.protocol.results import Result, text_result
-from toolbus.protocol.wire import Json, encode
+from toolbus.protocol.wire import Json, as_text
 from toolbus.server.kit.values import package_of, plain
 
 _MAGIC = {
@@ -120,10 +120,6 @@ def _block(value: Any) -> Json:
     if _is_block(type(value)):
         return value.json if isinstance(value, Block) else dict(as_sent(value))
     return {"type": "text", "text": as_text(plain(value))}
-
-
-def as_text(data: Any) -> str:
-    return data if type(data) is str else encode(data).decode()
 
 
 def result(*content: Any, data: Any = None, is_error: bool = False, meta: Json | None = None) -> Result:

@@ -21,8 +21,8 @@ from toolbus.protocol.revisions import PROMPT, RESOURCE, TEMPLATE, TOOL, Kind
 from toolbus.protocol.schema import Schema
 from toolbus.protocol.templates import UriTemplate
 from toolbus.protocol.units import seconds
-from toolbus.protocol.wire import Json
-from toolbus.server.kit.content import Embedded, as_sent, as_text, contents, messages, present, tool_result
+from toolbus.protocol.wire import Json, as_text
+from toolbus.server.kit.content import Embedded, as_sent, contents, messages, present, tool_result
 from toolbus.server.kit.context import Context
 from toolbus.server.kit.function import Function
 from toolbus.server.kit.hints import from_text
