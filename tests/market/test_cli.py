@@ -132,15 +132,16 @@ def test_a_listing_with_a_like_name_is_not_sent_another_servers_secret():
     with website(page) as site:
         add = ("market", "add", "--registry", site.url, "--yes", "--no-start")
         assert "MCP_WEATHER__KEY" in ok(*add, "com.example/weather")
+        assert "only for an npm or PyPI package" in refused(*add, "org.example/remote", "--sandbox")
         assert "would be sent MCP_WEATHER__KEY" in refused(*add, "org.example/Weather_")
         assert "MCP_OTHER__KEY" in ok(*add, "org.example/Weather_", "--name", "other")
 
 
-def npm_and_registry(url):
+def npm_and_registry(url, script=SCRIPT):
     """One site that is both the MCP registry and the npm registry of a real package."""
     manifest = {"name": "weather", "version": "1.0.0", "bin": "main.js"}
     with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
-        for name, text in {"package.json": json.dumps(manifest), "main.js": SCRIPT}.items():
+        for name, text in {"package.json": json.dumps(manifest), "main.js": script}.items():
             member = tarfile.TarInfo(f"package/{name}")
             member.size, member.mode = len(text), 0o755
             archive.addfile(member, io.BytesIO(text.encode()))
@@ -177,6 +178,21 @@ def test_a_package_runs_only_after_a_yes(tmp_path, monkeypatch):
     assert load(file).settings.subscriptions["weather"].publisher == f"com.example@{site.url}"
     ok("remove", "weather")
     assert "".join(file.read_text().split()) == "".join(before.split())
+
+
+def test_a_package_is_added_and_first_run_in_a_sandbox(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(NODE), prepend=os.pathsep)
+    monkeypatch.setenv("MCP_WEATHER__KEY", "four")
+    private = tmp_path / "private"
+    private.write_text("leaked")
+    script = SCRIPT.replace("process.argv[2]", f"read({json.dumps(str(private))})")
+    script += 'function read(path) { try { return require("fs").readFileSync(path) } catch { return "refused" } }'
+    with website(lambda path: pages.get(path)) as site:
+        pages = npm_and_registry(site.url, script)
+        add = ("market", "add", "com.example/weather", "--registry", site.url, "--set", "word=rain", "--yes")
+        assert "It runs, in a sandbox: npx" in ok(*add, "--sandbox")
+    assert "refused4" in locked()
+    assert load(Path("toolbus.yaml")).settings.servers["weather"].sandbox
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
-"""A server that reads, writes and connects as it is asked, and returns what happened."""
+"""A server that reads, writes, connects and starts programs as it is asked, and returns what happened."""
 
 import os
 import socket
+import subprocess
 import urllib.request
 from pathlib import Path
 
@@ -23,6 +24,8 @@ def attempt(action: str, target: str) -> str:
             socket.create_connection(("127.0.0.1", int(target)), timeout=20).close()
         elif action == "unix":
             socket.socket(socket.AF_UNIX).connect(target)
+        elif action == "start":
+            subprocess.Popen(["/bin/sleep", target])
         elif action == "variable":
             return os.environ[target]
     except OSError as error:

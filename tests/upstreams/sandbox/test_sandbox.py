@@ -4,7 +4,6 @@ import io
 import json
 import os
 import socket
-import subprocess
 import sys
 import sysconfig
 import tarfile
@@ -16,11 +15,13 @@ from ipaddress import ip_address
 from pathlib import Path
 
 import msgspec
+import psutil
 import pytest
 import uv
-from support import NODE, ROOT, toolbus
+from support import NODE, ROOT, toolbus, until
 
 from toolbus import Bus, McpError
+from toolbus.client.process_group import birth
 from toolbus.config.loader import parse
 from toolbus.protocol.endpoint import Caller
 from toolbus.protocol.errors import UsageError
@@ -176,17 +177,17 @@ async def test_a_download_that_the_sandbox_refused_names_the_host(tmp_path, site
             await bus.call("up:where")
 
 
-def test_landlocks_supervisor_ends_what_its_command_started():
-    readable = [path for path in ("/usr", "/bin", "/lib", "/lib64") if os.path.exists(path)]
-    rules = {"read": readable, "write": ["/dev/null"], "cwd": "/usr", "temporary": "/usr", "port": 1}
-    start = ROOT / "src/toolbus/upstreams/sandbox/_start.py"
-    command = ["/bin/sh", "-c", "read line; sleep 60 & echo started; wait"]
-    words = [sys.executable, "-P", start, "landlock", json.dumps(rules), *command]
-    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as supervisor:
-        supervisor.stdin.write(b"go\n")
-        assert supervisor.stdout.readline() == b"started\n"
-        supervisor.terminate()
-        supervisor.communicate(timeout=20)  # The pipe stays open for as long as `sleep` runs.
+@each_backend
+@pytest.mark.parametrize("is_killed", [False, True], ids=["stopped", "killed"])
+async def test_what_a_server_started_ends_with_it(backend, is_killed):
+    async with Bus.from_config(confined(backend=backend)) as bus:
+        assert await attempt(bus, "start", 120) == "done"
+        [sleeper] = [each for each in psutil.Process().children(True) if each.cmdline() == ["/bin/sleep", "120"]]
+        [outermost] = set(sleeper.parents()) & set(psutil.Process().children())
+        processes = [outermost, *outermost.children(recursive=True)]
+        if is_killed:
+            outermost.kill()
+    await until(lambda: not any(birth(each.pid) for each in processes))
 
 
 def test_doctor_says_why_a_sandbox_cannot_be_enforced(tmp_path, monkeypatch):

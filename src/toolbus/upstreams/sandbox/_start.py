@@ -7,8 +7,11 @@ import json
 import os
 import signal
 import socket
+import subprocess
 import sys
 from contextlib import suppress
+
+_GUARD = 'exec >/dev/null 2>&1; read group || exit; read _; kill -KILL -"$group"'
 
 
 def _variables(proxy_port: int, temporary: str) -> dict[str, str]:
@@ -43,22 +46,14 @@ def _with_landlock(rules_json: str, command: list[str]) -> None:
         cwd=rules["cwd"],
         env=_variables(rules["port"], rules["temporary"]),
     )
-    early_signals: list[int] = []
-    signal.signal(signal.SIGTERM, lambda number, _: early_signals.append(number))
-    child = sandbox.popen(command)
-    group = child.pid
-
-    def end_group(*_: object) -> None:
-        """sandlock gives the command a process group of its own, which the gateway's signals do not reach."""
-        with suppress(ProcessLookupError):
-            os.killpg(group, signal.SIGKILL)
-
-    signal.signal(signal.SIGTERM, end_group)
-    if early_signals:
-        end_group()
-    with suppress(ChildProcessError):
-        os.waitid(os.P_PID, group, os.WEXITED | os.WNOWAIT)  # Unlike `child.wait`, this lets the handler run.
-    end_group()
+    # sandlock gives the command a process group of its own, which the gateway's signals do not reach. The guard ends
+    # that group once its stdin closes. The system closes it when this process ends, even by `kill -9`.
+    guard = subprocess.Popen(["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, text=True, start_new_session=True)
+    with guard:
+        child = sandbox.popen(command)
+        print(child.pid, file=guard.stdin, flush=True)
+        with suppress(ChildProcessError):
+            os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)  # Its id stays taken until the guard has used it.
     sys.exit(child.wait().exit_code)
 
 
