@@ -3,6 +3,7 @@
 With `serve`, a gateway from launch to its first answer. With `stdio`, the same as a desktop client starts it.
 """
 
+import asyncio
 import itertools
 import statistics
 import subprocess
@@ -12,7 +13,7 @@ import time
 import psutil
 import uvloop
 from contenders import BIN, HERE, Setting, configured, free_port, gateways, prepared, started
-from load import LEGACY, MARKER, Http, Stdio
+from load import MARKER, Http, Stdio
 
 TEXT = f"text={MARKER.decode()}"
 # Ours, FastMCP's, and what both must print.
@@ -98,19 +99,25 @@ async def first_list(command, era):
         tool = (await door.result("tools/list"))["tools"][0]["name"]
         at_list = figures()
         assert MARKER in await door.prepared("tools/call", {"name": tool, "arguments": {"text": MARKER.decode()}})()
-        return *at_list, *figures()
+        at_call = figures()
+        await asyncio.sleep(0.1)  # The process is killed next, and may still be saving its list.
+        return *at_list, *at_call
 
 
 async def desktop_start():
-    """The proxies serve a stdio server only over HTTP. The first two starts of toolbus fill its state folder."""
+    """The proxies serve a stdio server only over HTTP. Each round has a new project, with an empty state folder."""
     print("| Median | First list, ms | MB | First call, ms | MB |\n|---|--:|--:|--:|--:|")
-    async with configured(Setting()) as (file, entry):
-        starts = gateways(Setting(), file, entry) | gateways(Setting(door="stdio"), file, entry)
-        tries = {}
-        for name in ("toolbus, first start", "toolbus, second start"):
-            tries[name] = [await first_list(starts["toolbus"][0], LEGACY)]
-        for _, (name, (command, eras)) in itertools.product(range(5), starts.items()):
-            tries.setdefault(name, []).append(await first_list(command, eras[0]))
+    tries = {}
+    for _ in range(7):
+        async with configured(Setting()) as (file, entry):
+            starts = gateways(Setting(), file, entry) | gateways(Setting(door="stdio"), file, entry)
+            ours = starts.pop("toolbus")
+            for name, (command, eras) in {
+                "toolbus, first start": ours,
+                "toolbus, second start": ours,
+                **starts,
+            }.items():
+                tries.setdefault(name, []).append(await first_list(command, eras[0]))
     for name, its in tries.items():
         medians = (f"{statistics.median(column):,.0f}" for column in zip(*its, strict=True))
         print(f"| {name} | {' | '.join(medians)} |")

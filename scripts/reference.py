@@ -1,4 +1,4 @@
-"""Writes the generated references under docs/. With --check, fails if any is stale instead."""
+"""Writes the generated references under docs/, and a new store's SQL. With --check, fails if any is stale."""
 
 import json
 import sys
@@ -6,9 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import sqlalchemy as sa
 from config_schema import json_schema
 
 from toolbus.cli.commands import app
+from toolbus.store import new_sqlite
+from toolbus.store.database import run_migrations
 
 DOCS = Path(__file__).parent.parent / "docs"
 NOTICE = "<!-- Written by scripts/reference.py. -->"
@@ -88,16 +91,31 @@ def command_pages() -> dict[str, str]:
     return {"reference-commands.md": f"{NOTICE}\n{app.generate_docs().strip()}\n"}
 
 
+def new_store() -> dict[str, str]:
+    """The statements that make what the migrations make in an empty SQLite database."""
+    with sa.create_engine("sqlite://").begin() as connection:
+        run_migrations(connection)
+        tables_first = "SELECT sql FROM sqlite_master WHERE name NOT LIKE 'sqlite_%' ORDER BY type <> 'table', name"
+        statements = [" ".join(sql.split()) for sql in connection.scalars(sa.text(tables_first))]
+        revision = connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
+    statements.append(f"INSERT INTO alembic_version VALUES ('{revision}');\n")
+    notice = "-- Written by scripts/reference.py, from the migrations.\n"
+    return {new_sqlite.SCHEMA.name: notice + new_sqlite.SEPARATOR.join(statements)}
+
+
 def main(pages: dict[str, str], check: bool, folder: Path = DOCS) -> int:
     stale = 0
     for name, text in pages.items():
         if not check:
             (folder / name).write_text(text, encoding="utf-8")
         elif not (folder / name).exists() or (folder / name).read_text(encoding="utf-8") != text:
-            print(f"docs/{name} is stale. Run: python scripts/reference.py")
+            print(f"{folder.name}/{name} is stale. Run: python scripts/reference.py")
             stale = 1
     return stale
 
 
 if __name__ == "__main__":
-    sys.exit(main(configuration_pages() | command_pages(), "--check" in sys.argv))
+    check = "--check" in sys.argv
+    stale_pages = main(configuration_pages() | command_pages(), check)
+    stale_store = main(new_store(), check, new_sqlite.SCHEMA.parent)
+    sys.exit(stale_pages or stale_store)

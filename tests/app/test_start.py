@@ -35,6 +35,7 @@ main()
 """
 NOT_FOR_A_LIST = "toolbus.app.node toolbus.gateway.gateway sqlalchemy pydantic rich psutil jsonschema_rs httptools"
 NOT_FOR_A_CALL = "pydantic pydantic_ai pydantic_monty mcp alembic aiohttp starlette jinja2 numpy cryptography limits"
+NOT_FOR_A_CALL += " toolbus.server.kit toolbus.agents.definition"
 
 
 class Client:
@@ -85,7 +86,7 @@ def configure(folder, **keys):
 
 @pytest.fixture(scope="module")
 def used_folder(tmp_path_factory):
-    """A project whose gateway has run before, and a copy of it."""
+    """A project whose gateway has run once, and a copy of it."""
     folder = tmp_path_factory.mktemp("start") / "project"
     folder.mkdir()
     (folder / "up.py").write_text(UPSTREAM)
@@ -93,10 +94,9 @@ def used_folder(tmp_path_factory):
     configure(folder)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TOOLBUS_HOME", str(folder / "home"))
-        assert tools(folder) == ["up__one", "up__two"]
         with window(folder) as client:
-            client.ask(modern("resources/list"))
             assert client.tools() == ["up__one", "up__two"]
+            client.ask(modern("resources/list"))
     return folder, shutil.copytree(folder, folder.with_name("copy"))
 
 
@@ -120,7 +120,8 @@ def test_lists_need_no_heavy_module_and_a_call_waits_for_the_node_and_its_audit(
     assert "up:one" in toolbus("audit", "-c", folder / "bus.json").stdout
 
 
-def test_a_call_needs_no_library_of_another_feature(folder):
+def test_even_the_first_call_ever_needs_no_library_of_another_feature(folder):
+    shutil.rmtree(folder / "home")
     with window(folder, held=NOT_FOR_A_CALL) as client:
         assert client.ask(modern("tools/call", name="up__one"))["content"][0]["text"] == "hello"
 

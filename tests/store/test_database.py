@@ -1,3 +1,4 @@
+import re
 import sqlite3
 from contextlib import closing
 
@@ -16,6 +17,19 @@ from toolbus.store.tables import metadata, replies
 def test_the_migrations_build_exactly_the_tables(tmp_path):
     store = Store(tmp_path / "store.db")
     assert store.transact(lambda connection: compare_metadata(MigrationContext.configure(connection), metadata)) == []
+
+
+def test_a_new_sqlite_store_is_what_the_migrations_would_make(tmp_path):
+    def contents(connection):
+        definitions = connection.execute(sa.text("SELECT name, coalesce(sql, '') FROM sqlite_master")).all()
+        tables = [*metadata.tables, "alembic_version"]
+        rows = sorted(str(row) for name in tables for row in connection.execute(sa.text(f"SELECT * FROM {name}")))
+        without_keys_and_times = [re.sub(r"[0-9a-f]{64}|\d+\.\d+", "?", row) for row in rows]
+        return {name: sql.split() for name, sql in definitions}, without_keys_and_times
+
+    with sa.create_engine("sqlite://").begin() as migrated:
+        database.run_migrations(migrated)
+        assert Store(tmp_path / "store.db").transact(contents) == contents(migrated)
 
 
 def test_a_newer_store_is_left_alone(tmp_path):

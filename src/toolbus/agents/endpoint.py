@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from toolbus.agents.chat.messages import Message
+from toolbus.agents.chat.messages import MESSAGE, Message
 from toolbus.agents.definition import Definition
 from toolbus.agents.inputs import input_schema
 from toolbus.agents.runs.context import RUN, SKIPPED, USAGE
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 
 MAX_DEPTH = 5  # Of agents that call agents.
 DETACH = "toolbus/detach"  # In a call's `_meta`: answer as soon as the run has begun.
-MESSAGE = "toolbus/message"  # In a call's `_meta`: its conversation and its attachments.
 _UNFINISHED = ("waiting", "stopped", "running")
 _RUN_POLL_INTERVAL = 1.0
 

@@ -13,11 +13,13 @@ from toolbus.config.settings import Settings
 from toolbus.protocol.endpoint import Caller, Request, RequestContext
 from toolbus.protocol.errors import McpError
 from toolbus.protocol.headers import Headers
-from toolbus.protocol.json import JsonObject
+from toolbus.protocol.json import JsonObject, encode
 from toolbus.protocol.revisions import DISCOVER, LISTEN, LISTS, TOOL
 from toolbus.server.dispatcher import Dispatcher, SendMessage
+from toolbus.store.listing_rows import ListingRows
 
 if TYPE_CHECKING:
+    from toolbus.app.node import Node
     from toolbus.app.service import Service
 
 _SAVED_METHODS = frozenset({DISCOVER, *LISTS})
@@ -32,7 +34,7 @@ class EarlyDispatcher(Dispatcher):
         self._saved = saved
         self._node_wanted = asyncio.Event()
         self._attached = asyncio.Event()
-        self._unsaved_methods = set(_SAVED_METHODS)  # Only the first result of each is saved.
+        self._unsaved_methods = set(_SAVED_METHODS if saved.is_enabled else ())  # Each is saved only once.
         self._background = TaskSet()
 
     async def head_start(self) -> None:
@@ -71,31 +73,40 @@ class EarlyDispatcher(Dispatcher):
 
     async def _first_list(self, request: Request, ctx: RequestContext) -> JsonObject:
         file = self._saved.file(request.method, ctx)
-        result = None if self._attached.is_set() else self._saved.read(file)
-        if result is None:
-            result = await self._ask_node(request, ctx)
-            self._background.start(self._save(file, result))
-            return result
+        saved = None if self._attached.is_set() else self._saved.read(file)
+        result = await self._ask_node(request, ctx) if saved is None else saved
         if request.method == TOOL.method:
             self._node_wanted.set()
-        self._background.start(self._confirm(request, ctx, file, result))
+        self._background.start(self._save_current(request, ctx, file, saved))
         return result
 
-    async def _confirm(self, request: Request, ctx: RequestContext, file: Path, given: JsonObject) -> None:
-        """Tell the client if a list has changed while the node opened."""
+    async def _save_current(self, request: Request, ctx: RequestContext, file: Path, given: JsonObject | None) -> None:
+        """Save the node's result once it knows every server. If the client was `given` another, tell it so."""
         await self._attached.wait()
-        with suppress(McpError):
-            result = await self._ask_node(request, ctx)
-            if result != given:
-                if request.method in LISTS:
-                    self._service.node.listeners.changed(LISTS[request.method])
-                await self._save(file, result)
-
-    async def _save(self, file: Path, result: JsonObject) -> None:
         node = self._service.node
+        await node.pool.settled()
+        try:
+            result = await self._ask_node(request, ctx)
+        except McpError:
+            return
+        if result == given:
+            return
+        if given is not None and request.method in LISTS:
+            node.listeners.changed(LISTS[request.method])
         if node.pool.servers.keys() == node.config.settings.servers.keys():  # A registration ends with this process.
-            await asyncio.to_thread(self._saved.write, file, result, node.config)
+            await asyncio.to_thread(self._saved.write, file, result, node.config, _rows_in_use(node))
 
     async def finish(self) -> None:
         """Call this before the node closes."""
         await self._background.stop()
+
+
+def _rows_in_use(node: "Node") -> ListingRows:
+    """The rows as this node knows them. Another process may have stored others since."""
+    rows = ListingRows({}, {})
+    for name, server in node.pool.servers.items():
+        if listing := node.pool.published.get(server):
+            rows.listings[name] = (server.settings.fingerprint(), encode(listing))
+        if pending := node.versions.standings.get(name):
+            rows.changes[name] = (pending.digest, encode(pending.waiting))
+    return rows

@@ -14,7 +14,7 @@ from toolbus.config.settings import Config
 from toolbus.protocol.endpoint import RequestContext
 from toolbus.protocol.errors import UsageError
 from toolbus.protocol.json import JsonObject, canonical, decode, encode
-from toolbus.store.listing_rows import read_listing_rows
+from toolbus.store.listing_rows import ListingRows, read_listing_rows
 from toolbus.text.saving import save
 
 FOLDER = "lists"
@@ -27,7 +27,10 @@ class SavedLists:
     def __init__(self, config: Config, state_folder: Path, search: bool) -> None:
         self._state_folder = state_folder
         self._search = search
-        self._sources = _sources_digest(config, state_folder)
+        self._configuration = _configuration_digest(config)
+        self.is_enabled = self._configuration is not None
+        rows = read_listing_rows(state_folder) if self.is_enabled else None
+        self._sources = self._sources_digest(config, rows) if rows else None
 
     def file(self, method: str, ctx: RequestContext) -> Path:
         """Each kind of client has its own file, because a list depends on who asks for it."""
@@ -42,32 +45,42 @@ class SavedLists:
                     return dict(saved["result"])
         return None
 
-    def write(self, file: Path, result: JsonObject, config: Config) -> None:
-        """Save a result of the node that has this configuration, unless a source has changed since the start."""
-        if self._sources is None or self._sources != _sources_digest(config, self._state_folder):
+    def write(self, file: Path, result: JsonObject, config: Config, rows: ListingRows) -> None:
+        """Save a result that a node made from this configuration and these rows."""
+        sources = self._sources_digest(config, rows)
+        if sources is None or _configuration_digest(config) != self._configuration:
             return
         with suppress(OSError, UsageError):  # Without the file, the next start is only slower.
-            save(file, encode({"sources": self._sources, "result": result}), private=True)
+            save(file, encode({"sources": sources, "result": result}), private=True)
             oldest_first = sorted(file.parent.iterdir(), key=lambda each: each.stat().st_mtime)
             for old in oldest_first[:-_MAX_FILES]:
                 old.unlink()
 
+    def _sources_digest(self, config: Config, rows: ListingRows) -> str | None:
+        """Return None if a server must be started to read its listing."""
+        sources: list[object] = [self._configuration]
+        for name, server in config.settings.servers.items():
+            fingerprint, listing = rows.listings.get(name, (None, None))
+            if fingerprint != server.fingerprint():
+                return None
+            sources.append([fingerprint, listing, rows.changes.get(name)])
+        return _digest(sources)
 
-def _sources_digest(config: Config, state_folder: Path) -> str | None:
-    """Return None if a node's first lists also depend on something else, such as a server that must be started."""
+
+def _configuration_digest(config: Config) -> str | None:
+    """Return None if a node's first lists also depend on code or on other nodes."""
     settings = config.settings
     if config.path is None or settings.agents or settings.cluster or settings.middleware:
         return None
-    rows = read_listing_rows(state_folder)
-    if rows is None:
+    if any(server.provider.in_process for server in settings.servers.values()):
         return None
-    stored = {server: fingerprint for server, fingerprint, _ in rows.listings}
-    for name, server in settings.servers.items():
-        if server.provider.in_process or stored.get(name) != server.fingerprint():
-            return None
     lock = config.lock_file
     try:
         locked = lock.read_bytes() if lock and (lock.exists() or lock.is_symlink()) else None
     except OSError:
         return None
-    return hashlib.sha256(repr([TOOLBUS_VERSION, asdict(settings), locked, rows]).encode()).hexdigest()
+    return _digest([TOOLBUS_VERSION, asdict(settings), locked])
+
+
+def _digest(values: list[object]) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()

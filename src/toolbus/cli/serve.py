@@ -1,6 +1,7 @@
 """`toolbus serve`, and `toolbus console`."""
 
 import asyncio
+import gc
 import json
 import sys
 from collections.abc import AsyncIterator
@@ -44,6 +45,7 @@ def serve(
         raise UsageError(f"--view needs --stdio. Over HTTP, `toolbus serve` has this view at /mcp/{view}.")
     if view is not None and search:
         raise UsageError(f"--search does not apply to a view. Set `mode: search` under `views.{view}`.")
+    gc.set_threshold(0)  # A start makes little garbage. `tune_gc` turns collection on again.
     claimed = claim_stdio() if stdio else None
     logs.configure()
     config = where.load()

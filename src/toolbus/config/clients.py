@@ -235,7 +235,8 @@ def user_files(client: Client) -> list[Path]:
 
 
 def is_user_file(path: Path | None) -> bool:
-    return any(path in user_files(client) for client in CLIENTS.values())
+    folders = _folders()
+    return any(path == Path(each.format_map(folders)) for client in CLIENTS.values() for each in client.user_files)
 
 
 def client_files() -> list[tuple[str, Path]]:

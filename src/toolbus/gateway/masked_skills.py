@@ -12,7 +12,6 @@ from toolbus.protocol.errors import McpError, UsageError, not_found
 from toolbus.protocol.json import JsonObject
 from toolbus.protocol.revisions import RESOURCE, RESOURCES_READ
 from toolbus.protocol.skills import DYNAMIC, check_skill, content_of, digest_of
-from toolbus.server.kit.skills import frontmatter_of
 from toolbus.upstreams.pool import Pool
 
 log = logging.getLogger("toolbus.bus")
@@ -83,5 +82,7 @@ def _described(file: JsonObject, content: bytes, *, has_frontmatter: bool) -> tu
     """A file that differs for any other reason than masking keeps its listed digest, so that clients refuse it."""
     if HIDDEN.encode() not in content:
         return file, None
+    from toolbus.server.kit.skills import frontmatter_of  # A gateway otherwise starts without the kit.
+
     item = file | {"digest": digest_of(content), "size": len(content)}
     return item, frontmatter_of(content, file["uri"]) if has_frontmatter else None

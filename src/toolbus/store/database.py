@@ -16,6 +16,7 @@ import sqlalchemy as sa
 from toolbus.protocol.endpoint import Caller
 from toolbus.protocol.errors import INVALID_PARAMS, UNAVAILABLE, McpError, Unavailable, UsageError
 from toolbus.protocol.limiter import ConcurrencyLimiter
+from toolbus.store import new_sqlite
 
 T = TypeVar("T")
 _MIGRATIONS = Path(__file__).with_name("migrations")
@@ -197,6 +198,13 @@ def _revision(connection: sa.Connection) -> str | None:
 
 
 def _upgrade(connection: sa.Connection) -> None:
+    if connection.dialect.name == "sqlite" and _revision(connection) is None:
+        new_sqlite.create(connection)
+    else:
+        run_migrations(connection)
+
+
+def run_migrations(connection: sa.Connection) -> None:
     from alembic import command, config
 
     if connection.dialect.name == "postgresql":

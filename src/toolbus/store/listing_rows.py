@@ -3,7 +3,7 @@
 import sqlite3
 from contextlib import closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 STORE_FILE = "store.db"
 # SQLite would make a new database of a smaller file, and delete the write-ahead log that is beside it.
@@ -12,8 +12,10 @@ _BUSY_TIMEOUT = 0.05
 
 
 class ListingRows(NamedTuple):
-    listings: list[tuple[str, str, bytes]]  # Each server's name, fingerprint and last listing.
-    changes: list[tuple[Any, ...]]  # The changes that nobody has accepted yet.
+    """Both are by the server's name."""
+
+    listings: dict[str, tuple[str, bytes]]  # The fingerprint of its settings, and its last listing.
+    changes: dict[str, tuple[str, bytes]]  # The digest of its tools, and the changes that nobody has accepted yet.
 
 
 def read_listing_rows(folder: Path) -> ListingRows | None:
@@ -23,8 +25,11 @@ def read_listing_rows(folder: Path) -> ListingRows | None:
         if file.stat().st_size < SMALLEST_STORE:
             return None
         with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", timeout=_BUSY_TIMEOUT, uri=True)) as connection:
-            listings = connection.execute("SELECT server, fingerprint, offer FROM offers ORDER BY server").fetchall()
-            changes = connection.execute("SELECT server, digest, waiting FROM tool_lists ORDER BY server").fetchall()
+            listings = connection.execute("SELECT server, fingerprint, offer FROM offers").fetchall()
+            changes = connection.execute("SELECT server, digest, waiting FROM tool_lists").fetchall()
     except (OSError, sqlite3.Error):
         return None
-    return ListingRows(listings, changes)
+    return ListingRows(
+        {server: (fingerprint, listing) for server, fingerprint, listing in listings},
+        {server: (digest, waiting) for server, digest, waiting in changes},
+    )

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from time import monotonic
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from toolbus._util.task_set import TaskSet
 from toolbus.protocol.errors import McpError, TransportError, Unavailable
@@ -63,7 +63,8 @@ class Pool:
         self.context = PoolContext(settings, directory("logs"), directory, self._trim_soon)
         self._listings = ListingCache(store)
         self._on_listing = on_listing
-        self._known: WeakSet[Member] = WeakSet()  # Those whose listing was given to `on_listing`.
+        # Each server whose listing was given to `on_listing`, with that listing.
+        self.published: WeakKeyDictionary[Member, ServerListing] = WeakKeyDictionary()
         self._retiring: dict[asyncio.Task[None], Member] = {}
         self._watched: dict[Upstream, str] = {}  # Each with the fingerprint that it had last.
         self._rereading = TaskSet()
@@ -98,9 +99,10 @@ class Pool:
         for name, upstream in list(self.servers.items()):
             changed = name in new or upstream.settings != servers[name]
             upstream.settings = servers[name]
-            if upstream.listing is not None and (review_all or changed):
-                await self._on_listing(name, dict(upstream.listing))
-                self._known.add(upstream)
+            listing = upstream.listing
+            if listing is not None and (review_all or changed):
+                await self._on_listing(name, dict(listing))
+                self.published[upstream] = listing
 
     def _upstream(self, name: str, settings: ServerSettings, listing: ServerListing | None) -> Member:
         member_type = LoadBalancer if settings.provider.is_replicated else Upstream
@@ -116,7 +118,7 @@ class Pool:
         wanted = self.servers if names is None else {name: self.servers[name] for name in names}
         with suppress(TimeoutError):
             async with asyncio.timeout(_LONGEST_WAIT):
-                for upstream in [each for each in wanted.values() if each not in self._known]:
+                for upstream in [each for each in wanted.values() if each not in self.published]:
                     await upstream.settled()
 
     async def recheck(self, name: str, timeout: float | None = 10) -> None:
@@ -134,7 +136,7 @@ class Pool:
     async def _publish(self, upstream: Member, listing: ServerListing) -> None:
         if self.servers.get(upstream.name) is upstream:
             await self._on_listing(upstream.name, dict(listing))
-            self._known.add(upstream)
+            self.published[upstream] = listing
             if not upstream.settings.provider.in_process:  # Those start quickly, and their code may change.
                 await self._listings.keep(upstream.name, listing)
 

@@ -10,6 +10,7 @@ from toolbus.protocol.errors import UsageError
 from toolbus.protocol.json import JsonObject
 from toolbus.text.settings_loader import read_text
 
+MESSAGE = "toolbus/message"  # In a call's `_meta`: its conversation and its attachments.
 MAX_ATTACHMENTS = 20
 MAX_ATTACHED = 20 * 2**20  # Bytes in one message.
 MEDIA_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")

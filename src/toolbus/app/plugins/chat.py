@@ -6,8 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from toolbus.agents.chat.messages import Attachment, Message
-from toolbus.agents.endpoint import MESSAGE
+from toolbus.agents.chat.messages import MESSAGE, Attachment, Message
 from toolbus.app.operations import Constraint, operation
 from toolbus.app.plugin import Plugin
 from toolbus.app.plugins.agents import AgentsPlugin

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 from toolbus.agents.agent_options import ModelChoice
 from toolbus.agents.chat.messages import Message
-from toolbus.agents.endpoint import cancel_run_of_task
 from toolbus.app.arguments import from_words
 from toolbus.app.http_server import HttpServer
 from toolbus.app.operations import Constraint, Reason, operation
@@ -85,6 +84,8 @@ class RunsPlugin(Plugin):
         return Contribution(rank_fallbacks=self.learning.order)
 
     async def cancel_run_of_task(self, task_id: str, caller: Caller) -> None:
+        from toolbus.agents.endpoint import cancel_run_of_task
+
         await cancel_run_of_task(self.runner, task_id, caller)
 
     def add_routes(self, http: HttpServer) -> None:

@@ -62,7 +62,7 @@ class VersionsPlugin(Plugin):
 
     async def open(self) -> None:
         self._history = History(self._store)
-        self._standings = await self._history.standings()
+        self.standings = await self._history.standings()
 
     @property
     def _file(self) -> Path | None:
@@ -114,15 +114,15 @@ class VersionsPlugin(Plugin):
     async def _record(self, server: str, listed: list[JsonObject]) -> list[Change] | None:
         """The changes that wait to be accepted, or None if the store cannot say."""
         digest = hashlib.sha256(encode(listed)).hexdigest()
-        if server not in self._standings or self._standings[server].digest != digest:
+        if server not in self.standings or self.standings[server].digest != digest:
             try:
                 live = await asyncio.to_thread(by_name, listed)
-                self._standings[server] = await self._history.record(server, digest, live)
+                self.standings[server] = await self._history.record(server, digest, live)
             except StoreError as error:
                 log.warning("no hint of the server %r is trusted for now: %s", server, error.message)
-                self._standings.pop(server, None)
+                self.standings.pop(server, None)
                 return None
-        return self._standings[server].waiting
+        return self.standings[server].waiting
 
     async def _readmit(self, servers: Iterable[str]) -> None:
         for server in list(servers):
@@ -133,8 +133,8 @@ class VersionsPlugin(Plugin):
     async def serve(self, http: HttpServer) -> None:
         while True:
             await asyncio.sleep(_POLL_INTERVAL)
-            await self._readmit(name for name in self._watched_servers() if name not in self._standings)
-            if any(standing.waiting for standing in self._standings.values()):
+            await self._readmit(name for name in self._watched_servers() if name not in self.standings)
+            if any(standing.waiting for standing in self.standings.values()):
                 with suppress(StoreError):
                     await self._adopt_what_others_accepted()
 
@@ -142,9 +142,9 @@ class VersionsPlugin(Plugin):
         """Another process may have accepted changes to the same list of tools."""
         stored = await self._history.standings()
         for server, theirs in stored.items():
-            ours = self._standings.get(server)
+            ours = self.standings.get(server)
             if ours and ours.digest == theirs.digest and ours != theirs:
-                self._standings[server] = theirs
+                self.standings[server] = theirs
                 await self._readmit([server])
 
     def _watched_servers(self) -> list[str]:
@@ -176,7 +176,7 @@ class VersionsPlugin(Plugin):
         for server in self._watched_servers():
             if self._lock.covers(server):
                 found[server] = [each for each in self._unlocked.get(server, ()) if each["grade"] != "compatible"]
-            elif standing := self._standings.get(server):
+            elif standing := self.standings.get(server):
                 found[server] = standing.waiting
         described = self._described(found) if any(found.values()) else []
         return [each | {"locked": self._lock.covers(each["server"])} for each in described]
@@ -237,7 +237,7 @@ class VersionsPlugin(Plugin):
         """
         await self._pool.settled()
         # Taken first, so that a list which arrives from now on is not accepted unseen.
-        digests = {server: standing.digest for server, standing in self._standings.items()}
+        digests = {server: standing.digest for server, standing in self.standings.items()}
         waiting = (await self.versions(ctx, tool, 1))["waiting"]
         if shown:
             return [await self._accept_shown(waiting, shown, digests)]
@@ -272,14 +272,14 @@ class VersionsPlugin(Plugin):
             standing = await self._history.accept(server, digest or "", lambda name: name in tools)
             if standing.digest != digest:
                 raise UsageError(f"The tools of {server} have just changed again. Review them with `toolbus versions`.")
-            self._standings[server] = standing
+            self.standings[server] = standing
         await self._readmit([server])
 
     async def _accept(self, server: str, wanted: Callable[[str], bool]) -> None:
         async with self._reviewing[server]:
-            standing = self._standings.get(server)
+            standing = self.standings.get(server)
             if standing and standing.waiting:
-                self._standings[server] = await self._history.accept(server, standing.digest, wanted)
+                self.standings[server] = await self._history.accept(server, standing.digest, wanted)
 
     async def _live(self, server: str) -> Tools:
         """Ask now: a server may have changed without saying so."""
