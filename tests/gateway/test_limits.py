@@ -22,6 +22,7 @@ from toolbus.protocol.revisions import ACKNOWLEDGED, CANCELLED, DISCOVER, ELICIT
 from toolbus.protocol.subscriptions import MAX_URIS, URIS, Subscription, wanted
 from toolbus.server import input_required, listener
 from toolbus.server.dispatcher import Dispatcher
+from toolbus.server.exchange import AsgiExchange
 from toolbus.server.http_connection import MAX_HEAD
 from toolbus.server.line_pipe import MAX_BACKLOG
 from toolbus.server.response import HttpResponder
@@ -133,9 +134,8 @@ async def test_a_slow_reader_loses_notifications_and_no_reply():
     async def accept(event):
         written.append(event.get("body", b""))
 
-    exchange = HttpResponder(
-        SimpleNamespace(send=accept, headers={}), SimpleNamespace(authenticate=lambda headers: asyncio.sleep(0))
-    )
+    request = AsgiExchange({"method": "POST", "path": "/mcp", "headers": []}, None, accept)
+    exchange = HttpResponder(request, SimpleNamespace(authenticate=lambda headers: asyncio.sleep(0)))
     for _ in range(20):
         exchange.push({"method": "m", "params": "x" * (MAX_BACKLOG // 16)})
     await exchange.finish({"id": 1})

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 from contextlib import asynccontextmanager
 from contextvars import ContextVar, copy_context
 
@@ -25,7 +26,7 @@ def parser(request, monkeypatch):
 
 
 async def read_body(exchange):
-    body = exchange.whole_body()
+    body = exchange.whole_body
     if body is not None:
         return body
     body = b""
@@ -39,21 +40,22 @@ async def read_body(exchange):
 async def describe(exchange):
     """Answers with what it received. The path chooses how."""
     leaked = earlier_path.get()
-    earlier_path.set(exchange.path)
-    if exchange.path == "/refuse":
+    earlier_path.set(exchange.head.path)
+    if exchange.head.path == "/refuse":
         return await respond(exchange.send, 403, {})
-    if exchange.path == "/fail":
+    if exchange.head.path == "/fail":
         raise ValueError("A fault of the handler.")
-    if exchange.path == "/split":
+    if exchange.head.path == "/split":
         return await respond(exchange.send, 200, {}, [(b"location", b"/\r\nset-cookie: a=b")])
     body = await read_body(exchange)
     if body is None:
         return
-    names = sorted(name.decode() for name in exchange.headers)
-    reply = json.dumps({"path": exchange.path, "body": body.decode(), "names": names, "leaked": leaked}).encode()
-    if exchange.path == "/stream":
+    names = sorted(name.decode() for name, _ in exchange.scope["headers"])
+    reply = {"path": exchange.head.path, "body": body.decode(), "names": names, "leaked": leaked}
+    if exchange.head.path == "/stream":
         await exchange.send({"type": "http.response.start", "status": 200})
-        for piece in (reply[:5], b"", reply[5:]):
+        data = json.dumps(reply).encode()
+        for piece in (data[:5], b"", data[5:]):
             await exchange.send({"type": "http.response.body", "body": piece, "more_body": True})
             await asyncio.sleep(0)
         await exchange.send({"type": "http.response.body"})
@@ -154,6 +156,52 @@ async def test_each_request_gets_its_own_reply_however_the_bytes_are_cut():
             *got, last = responses(await converse(address, *random_pieces(rng, b"".join(requests) + LAST)))
             assert [as_json(*each) for each in got] == list(expected)
             assert as_json(*last)[1]["path"] == "/last"
+
+
+async def one_by_one(address, requests):
+    """Send each request in one piece, once the one before it has been answered."""
+    reader, writer = await asyncio.open_connection(*address)
+    replies = []
+    for request in requests:
+        writer.write(request)
+        head = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), 10)
+        body = await reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
+        replies.append(as_json(int(head[9:12]), body))
+    writer.close()
+    return replies
+
+
+async def test_a_repeated_head_gets_the_same_answer_as_a_new_one():
+    rng = random.Random(3)
+    requests = []
+    expected = []
+    for _ in range(400):
+        path = rng.choice(["/mcp", "/other"])
+        body = "x" * rng.choice([0, 1, 2, 12, 120]) + rng.choice(["", "\r\n\r\n"])
+        length = rng.choice(["Content-Length: {}", "content-length: {}", "CONTENT-LENGTH: {}", "Content-Length:{}"])
+        lines = ["Host: x", length.format(len(body)), *rng.choice([[], ["Strength: 1"], ["Strength: 12"]])]
+        rng.shuffle(lines)
+        requests.append("\r\n".join([f"POST {path} HTTP/1.1", *lines, "", body]).encode())
+        names = sorted(line.partition(":")[0].lower() for line in lines)
+        expected.append((200, {"path": path, "body": body, "names": names, "leaked": None}))
+    async with listening() as address:
+        assert await one_by_one(address, requests) == expected
+
+
+async def test_a_known_head_does_not_change_where_a_request_ends():
+    known = post("/mcp", b"ab")
+    async with listening() as address:
+        await one_by_one(address, [known])
+        for pieces, bodies in [
+            ([known[:-1], b"c", LAST], ["ac", ""]),
+            ([known[:-3], b"\ncd", LAST], ["cd", ""]),
+            ([known + known, LAST], ["ab", "ab", ""]),
+            ([post("/mcp", known)[: -len(known)], known, LAST], [known.decode(), ""]),
+        ]:
+            got = responses(await converse(address, *pieces))
+            assert [json.loads(body)["body"] for _, body in got] == bodies
+        without_length = await converse(address, known.replace(b"ength: 2", b""))
+        assert [status for status, _ in responses(without_length)] == [400]
 
 
 async def test_damaged_or_unfinished_requests_leave_nothing_behind_and_spare_earlier_ones(caplog):

@@ -5,7 +5,6 @@ import json
 import random
 import tracemalloc
 from contextlib import asynccontextmanager
-from types import SimpleNamespace
 
 import pytest
 from gateway.rig import legacy, modern, raw, served, web
@@ -18,6 +17,7 @@ from toolbus.protocol.memory_cost import Cost
 from toolbus.protocol.revisions import ELICIT, TOOLS_CALL
 from toolbus.server import connection_table, memory_budget, request_body
 from toolbus.server.auth import HttpGuard
+from toolbus.server.exchange import AsgiExchange
 from toolbus.server.response import HttpResponder
 from toolbus.server.settings import HttpSettings
 
@@ -201,9 +201,9 @@ async def test_events_that_wait_for_slow_readers_count():
             blocked.release()
             await read.wait()
 
+    request = AsgiExchange({"method": "POST", "path": "/mcp", "headers": []}, None, send)
     streams = [
-        HttpResponder(SimpleNamespace(send=send, headers={}), HttpGuard(HttpSettings(), None), budget, name)
-        for name in ("quiet", "deaf", "deaf")
+        HttpResponder(request, HttpGuard(HttpSettings(), None), budget, name) for name in ("quiet", "deaf", "deaf")
     ]
     for stream, size in zip(streams, (MIB, 4 * MIB, 4 * MIB), strict=True):
         stream.write(b"first")

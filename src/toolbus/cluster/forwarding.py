@@ -68,9 +68,10 @@ class Forwarder:
         http.on_draining.append(lambda: [stream.cancel() for stream in self._streams])
 
     def __call__(self, exchange: Exchange) -> Awaitable[None]:
-        if exchange.path not in self._paths and not exchange.path.startswith(self._views_path):
+        path = exchange.head.path
+        if path not in self._paths and not path.startswith(self._views_path):
             return self._handle(exchange)
-        body = exchange.whole_body()
+        body = exchange.whole_body
         if body is not None and b"requestState" not in body and not self._other_owner(exchange, None):
             return self._handle(exchange)
         return self._forward_or_handle(exchange)
@@ -86,16 +87,16 @@ class Forwarder:
                 raise _Forwarded
 
         with suppress(_Forwarded):
-            if exchange.method != "POST":
+            if exchange.head.method != "POST":
                 with suppress(HttpError):  # An unauthenticated request is not forwarded. The app refuses it below.
-                    caller = await self._http.guard.authenticate(exchange.headers)
+                    caller = await self._http.guard.authenticate(exchange.head.headers)
                     self._http.connections.identify(exchange.client, caller)
                     await forward(b"", None)
             # The app reads a body only once it has checked the host and the token, and within the memory budget.
             await self._handle(AsgiExchange({**scope, AFTER_PARSING: forward}, receive, send))
 
     def _other_owner(self, exchange: Exchange, message: Any) -> str | None:
-        headers = exchange.headers
+        headers = exchange.head.headers
         id = _request_state(message) or headers.get(b"mcp-session-id")
         id = id or exchange.scope["query_string"].partition(b"session_id=")[2]
         owner = owner_of(id.decode("latin-1"))

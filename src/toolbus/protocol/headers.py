@@ -29,19 +29,27 @@ def encode_value(value: Any) -> str:
     return f"=?base64?{b64encode(text.encode()).decode()}?="
 
 
+def _decode_value(header: bytes) -> str | None:
+    """The opposite of `encode_value`. None if the header is malformed."""
+    try:
+        text = header.decode("ascii")
+        if not _PLAIN.fullmatch(text):
+            return None
+        wrapped = _WRAPPED.fullmatch(text)
+        return b64decode(wrapped[1], validate=True).decode() if wrapped else text
+    except ValueError:
+        return None
+
+
 def _repeats(header: bytes | None, value: Any) -> bool:
     """Whether a header has the same value as the body."""
     if header is None or value is None:
         return header is None and value is None
+    text = _decode_value(header)
+    if isinstance(value, bool | str):
+        return text == (value if isinstance(value, str) else encode_value(value))
     try:
-        text = header.decode("ascii")
-        if not _PLAIN.fullmatch(text):
-            return False
-        if wrapped := _WRAPPED.fullmatch(text):
-            text = b64decode(wrapped[1], validate=True).decode()
-        if isinstance(value, bool | str):
-            return text == (value if isinstance(value, str) else encode_value(value))
-        return bool(Decimal(text) == value)
+        return text is not None and bool(Decimal(text) == value)
     except (ValueError, ArithmeticError):
         return False
 
@@ -50,17 +58,33 @@ def _mismatch(name: str) -> McpError:
     return McpError(HEADER_MISMATCH, f"The {name} header is missing, or differs from the body.")
 
 
-def check_headers(headers: Headers, version: str, method: str, params: JsonObject) -> None:
-    if headers.get(b"mcp-protocol-version") != version.encode():
-        raise _mismatch("MCP-Protocol-Version")
-    if headers.get(b"mcp-method") != method.encode():
-        raise _mismatch("Mcp-Method")
-    field = NAME_FIELD.get(method)
-    target = params.get(field) if field else None
-    if type(target) is str:
-        header = headers.get(b"mcp-name")
-        if (header != target.encode() or "?" in target) and not _repeats(header, target):
-            raise _mismatch("Mcp-Name")
+def _text(header: bytes | None) -> str | None:
+    """Bytes that are not UTF-8 become characters that no JSON text has, so they equal nothing in a body."""
+    return None if header is None else header.decode(errors="surrogateescape")
+
+
+class McpHeaders:
+    """The values of MCP's own headers in a request. One that is missing is None."""
+
+    __slots__ = ("method", "name", "session_id", "version")
+
+    def __init__(self, headers: Headers) -> None:
+        self.version = _text(headers.get(b"mcp-protocol-version"))
+        self.session_id = _text(headers.get(b"mcp-session-id"))
+        self.method = _text(headers.get(b"mcp-method"))
+        name = headers.get(b"mcp-name")
+        self.name = _decode_value(name) if name and b"?" in name else _text(name)
+
+    def check(self, version: str, method: str, params: JsonObject) -> None:
+        """Refuse a modern request whose headers do not repeat its body."""
+        if version != self.version:
+            raise _mismatch("MCP-Protocol-Version")
+        if method != self.method:
+            raise _mismatch("Mcp-Method")
+        if method in NAME_FIELD:
+            target = params.get(NAME_FIELD[method])
+            if target != self.name and type(target) is str:
+                raise _mismatch("Mcp-Name")
 
 
 def header_params_of(schema: JsonObject) -> HeaderParams:

@@ -43,29 +43,32 @@ def id_of(message: Any) -> Any:
     return id if type(id) in ID_TYPES else None
 
 
-def check(message: Any) -> None:
-    """Refuse whatever is not a request, a notification or a response."""
+def check(message: Any) -> JsonObject:
+    """Refuse whatever is not a request, a notification or a response. Return the `_meta` of its params."""
     if type(message) is not dict or message.get("jsonrpc") != "2.0":
         raise McpError(INVALID_REQUEST, 'Invalid request: expected an object with "jsonrpc": "2.0".')
     if "method" not in message:
         if "result" not in message and "error" not in message:
             raise McpError(INVALID_REQUEST, 'Invalid request: "method" is missing.')
-    elif type(message["method"]) is not str or type(message.get("id", 0)) not in ID_TYPES:
+        return {}
+    if type(message["method"]) is not str or type(message.get("id", 0)) not in ID_TYPES:
         raise McpError(INVALID_REQUEST, 'Invalid request: "method" must be a string, and "id" a string or an integer.')
-    elif (params := message.get("params")) is not None and (
-        type(params) is not dict or type(params.get("_meta") or {}) is not dict
-    ):
-        raise McpError(INVALID_PARAMS, 'Invalid params: "params" and its "_meta" must be objects.')
-
-
-def meta_of(message: JsonObject) -> JsonObject:
-    return (message.get("params") or {}).get("_meta") or {}
+    params = message.get("params")
+    if params is None:
+        return {}
+    if type(params) is dict:
+        meta = params.get("_meta") or {}
+        if type(meta) is dict:
+            return meta
+    raise McpError(INVALID_PARAMS, 'Invalid params: "params" and its "_meta" must be objects.')
 
 
 def without_envelope(params: JsonObject, meta: JsonObject) -> JsonObject:
     """Take the envelope out of params that were just parsed."""
-    if meta.keys() <= ENVELOPE:
-        params.pop("_meta", None)
+    if "_meta" not in params:
+        return params
+    if ENVELOPE.issuperset(meta):
+        del params["_meta"]
     else:
         params["_meta"] = {key: value for key, value in meta.items() if key not in ENVELOPE}
     return params

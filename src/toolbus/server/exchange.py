@@ -3,18 +3,16 @@
 from collections.abc import Awaitable, Callable, Hashable, MutableMapping
 from typing import Any, Protocol
 
-from toolbus.protocol.headers import Headers
 from toolbus.server.asgi import Receive, Scope, Send
+from toolbus.server.http_head import RequestHead
 
 
 class Exchange(Protocol):
     """`scope`, `receive` and `send` are ASGI's. The other members let the usual request do without them."""
 
-    method: str
-    path: str
-    root_path: str
-    headers: Headers
+    head: RequestHead
     client: Hashable
+    whole_body: bytes | None  # If it is None, the body has to be read with `receive`.
 
     @property
     def scope(self) -> Scope: ...
@@ -23,10 +21,7 @@ class Exchange(Protocol):
 
     def send(self, event: MutableMapping[str, Any], /) -> Awaitable[None]: ...
 
-    def whole_body(self) -> bytes | None:
-        """Return the body if all of it has arrived. Otherwise it has to be read with `receive`."""
-
-    def reply_json(self, body: bytes) -> bool:
+    def reply_json(self, reply: Any) -> bool:
         """Answer with status 200 at once. Return False if the reply has to be sent with `send`."""
 
 
@@ -34,20 +29,13 @@ ExchangeHandler = Callable[[Exchange], Awaitable[None]]
 
 
 class AsgiExchange:
-    root_path: str
-
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.scope = scope
         self.receive = receive
         self.send = send
-        self.method: str = scope["method"]
-        self.path: str = scope["path"]
-        self.root_path = scope.get("root_path", "")
-        self.headers: Headers = dict(scope["headers"])
+        self.head = RequestHead(scope["method"], scope["path"], dict(scope["headers"]), scope.get("root_path", ""))
         self.client: Hashable = scope.get("client")
+        self.whole_body: bytes | None = None
 
-    def whole_body(self) -> bytes | None:
-        return None
-
-    def reply_json(self, body: bytes) -> bool:
+    def reply_json(self, reply: Any) -> bool:
         return False

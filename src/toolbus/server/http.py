@@ -12,7 +12,7 @@ from toolbus.protocol import messages
 from toolbus.protocol.endpoint import Caller
 from toolbus.protocol.errors import METHOD_NOT_FOUND, McpError
 from toolbus.protocol.framing import event
-from toolbus.protocol.headers import MODERN_ERRORS, Headers, check_headers
+from toolbus.protocol.headers import MODERN_ERRORS, Headers, McpHeaders
 from toolbus.protocol.json import JsonObject
 from toolbus.protocol.revisions import LEGACY, META_PROTOCOL_VERSION, MODERN
 from toolbus.server.asgi import App, HeaderList, HttpError, respond
@@ -20,6 +20,7 @@ from toolbus.server.auth import HttpGuard
 from toolbus.server.connection_table import CONNECTIONS, ConnectionTable
 from toolbus.server.dispatcher import Dispatcher
 from toolbus.server.exchange import AsgiExchange, Exchange
+from toolbus.server.http_route import Route
 from toolbus.server.memory_budget import MemoryBudget
 from toolbus.server.request_body import BODY, MUST_WAIT, Body
 from toolbus.server.response import HttpResponder
@@ -29,8 +30,11 @@ from toolbus.server.settings import HttpSettings
 from toolbus.telemetry import span_attributes, spans
 
 _STATUS = dict.fromkeys(MODERN_ERRORS, 400) | {METHOD_NOT_FOUND: 404}
-_LEGACY_HEADERS = {None, *(version.encode() for version in LEGACY)}
-_JSON = b"application/json"
+_LEGACY_VERSIONS = {None, *LEGACY}
+# The first few requests in flight with a body this short are not counted against `http.memory`, which saves time.
+# Together they can take 8 MiB.
+_UNCOUNTED_BODY = 2**10
+_MAX_UNCOUNTED = 256
 _WATCH_AFTER = 0.5  # Seconds. Watching for a disconnect takes a task, and most calls are answered sooner.
 
 
@@ -53,53 +57,50 @@ class HttpApp:
         self._streams: set[HttpResponder] = set()
         self._sse_calls = TaskSet()
         self.memory = MemoryBudget(settings.memory)
+        self._uncounted = 0
         self.connections = ConnectionTable()
         self.opens_sessions = True  # If not, any copy of the server can answer any Streamable HTTP request.
         self.has_view: Callable[[str], bool] | None = None  # If set, each view is served at `/mcp/NAME`.
 
     async def handle(self, exchange: Exchange) -> None:
-        headers = exchange.headers
-        base = exchange.root_path + self.prefix
-        verb = exchange.method
-        route = exchange.path
-        view = None
-        if route != "/mcp":
-            route = route.removeprefix(base).rstrip("/")
-            if self.has_view and route.startswith("/mcp/"):
-                view = route.removeprefix("/mcp/")
-                route = "/mcp"
-        body = Body(self.memory)
+        head = exchange.head
+        body = None
+        is_uncounted = False
         try:
-            self.guard.check_host(headers)
-            if b"origin" in headers:
-                send = self.guard.for_origin(headers, exchange.send)
+            route: Route | None = head.route
+            if route is None:
+                route = head.route = Route(head, self.guard, self.prefix, self.has_view is not None)
+            if route.has_origin:
+                send = self.guard.for_origin(head.headers, exchange.send)
                 exchange = AsgiExchange(exchange.scope, exchange.receive, send)
-                if verb == "OPTIONS":
+                if head.method == "OPTIONS":
                     return await respond(send, 200)
-            if route not in ("/mcp", "/sse", "/messages"):
-                if self.others is None:
-                    raise HttpError(404, f"Nothing is here. MCP is at {base}/mcp.")
-                scope = {**exchange.scope, "root_path": base, BODY: body, CONNECTIONS: self.connections}
-                return await self.others(scope, exchange.receive, exchange.send)
-            caller = self.guard.static_tokens.get(headers.get(b"authorization"))
-            if caller is None:
-                caller = await self.guard.authenticate(headers, exchange)
+            if not route.is_mcp:
+                body = Body(self.memory)
+                return await self._to_others(exchange, route.base, body)
+            caller = route.caller or await self.guard.authenticate(head.headers, exchange)
             self.connections.identify(exchange.client, caller)
-            if view is not None:
-                caller = self._in_view(caller, view, base)
+            if route.view is not None:
+                caller = self._in_view(caller, route.view, route.base)
             if spans.exporter:
-                span_attributes.received_over_http(exchange.scope, headers)
+                span_attributes.received_over_http(exchange.scope, head.headers)
             responder = HttpResponder(exchange, self.guard, self.memory, caller.account)
-            if verb != "POST" or route == "/sse":
-                return await self._without_body(verb, route, base, headers, caller, responder)
-            if not headers.get(b"content-type", _JSON).startswith(_JSON):
+            if not route.has_message:
+                return await self._without_body(head.method, route, caller, responder)
+            if not route.is_json:
                 raise HttpError(415, "Send `Content-Type: application/json`.")
-            data = exchange.whole_body()
+            data = exchange.whole_body
+            if data and len(data) <= _UNCOUNTED_BODY and self._uncounted < _MAX_UNCOUNTED and route.path == "/mcp":
+                is_uncounted = True
+                self._uncounted += 1
+                self.memory.recent_callers.note(caller.account)
+                return await self._post(messages.parse(data), route.mcp, head.headers, caller, responder)
+            body = Body(self.memory)
             message: Any = MUST_WAIT if data is None else body.parse_at_once(caller.account, data)
             if message is MUST_WAIT:
                 message = await body.read(exchange.scope, exchange.receive, caller.account, data=data)
-            if route == "/mcp":
-                await self._post(message, headers, caller, responder)
+            if route.path == "/mcp":
+                await self._post(message, route.mcp, head.headers, caller, responder)
             else:
                 await self._post_to_sse(message, exchange.scope["query_string"], caller, responder, body)
         except HttpError as error:
@@ -107,7 +108,16 @@ class HttpApp:
         except McpError as error:
             await respond(exchange.send, 400, self.dispatcher.error_response(None, error))
         finally:
-            body.release()
+            if is_uncounted:
+                self._uncounted -= 1
+            elif body:
+                body.release()
+
+    async def _to_others(self, exchange: Exchange, base: str, body: Body) -> None:
+        if self.others is None:
+            raise HttpError(404, f"Nothing is here. MCP is at {base}/mcp.")
+        scope = {**exchange.scope, "root_path": base, BODY: body, CONNECTIONS: self.connections}
+        await self.others(scope, exchange.receive, exchange.send)
 
     def _in_view(self, caller: Caller, view: str, base: str) -> Caller:
         """This comes after authentication, so that strangers cannot learn which views there are."""
@@ -115,9 +125,11 @@ class HttpApp:
             raise HttpError(404, f"There is no view {view[:100]!r}. See `toolbus views`, or use {base}/mcp.")
         return caller.in_view(view)
 
-    async def _post(self, message: Any, headers: Headers, caller: Caller, responder: HttpResponder) -> None:
+    async def _post(
+        self, message: Any, mcp: McpHeaders, headers: Headers, caller: Caller, responder: HttpResponder
+    ) -> None:
         try:
-            meta = self._modern_envelope(message, headers)
+            meta = self._checked_meta(message, mcp)
         except McpError as error:
             return await responder.finish(self.dispatcher.error_response(messages.id_of(message), error), 400)
         self._slow_calls.watch(responder, monotonic() + _WATCH_AFTER)
@@ -125,16 +137,17 @@ class HttpApp:
         status = 200
         extra: HeaderList = ()
         try:
-            if meta is not None and (task := asyncio.current_task(self._slow_calls.loop)):
+            if META_PROTOCOL_VERSION in meta and (task := asyncio.current_task(self._slow_calls.loop)):
                 responder.on_disconnect = task.cancel
                 reply = await self.dispatcher.dispatch(message, meta, caller, responder.push, headers)
-                status = _STATUS.get(reply["error"]["code"], 200) if "error" in reply else 200
-            elif id := headers.get(b"mcp-session-id"):
-                session = self.sessions.find(id, caller)
+                if "error" in reply:
+                    status = _STATUS.get(reply["error"]["code"], 200)
+            elif mcp.session_id:
+                session = self.sessions.find(mcp.session_id, caller)
                 if type(message) is list:
                     reply = await session.receive(message, responder.push)
-                else:  # It has been checked already.
-                    reply = await session.answer(message, responder.push)
+                else:
+                    reply = await session.answer(message, meta, responder.push)
             else:
                 reply, extra = await self._without_session(message, caller, responder)
         except asyncio.CancelledError:
@@ -142,28 +155,27 @@ class HttpApp:
                 raise
         finally:
             self._slow_calls.cancel(responder)
-        await responder.finish(reply, status, extra)
+        if status != 200 or extra or not responder.finish_at_once(reply):
+            await responder.finish(reply, status, extra)
 
-    def _modern_envelope(self, message: Any, headers: Headers) -> JsonObject | None:
-        """The checked `_meta` of a modern request. None for a message that belongs in a session."""
-        if type(message) is list and headers.get(b"mcp-protocol-version") in _LEGACY_HEADERS:
-            return None
-        messages.check(message)
-        meta = messages.meta_of(message)
-        version = headers.get(b"mcp-protocol-version")
+    def _checked_meta(self, message: Any, mcp: McpHeaders) -> JsonObject:
+        """Check a message against its headers. Return a request's `_meta`, which has a version only if it is modern."""
+        if type(message) is list and mcp.version in _LEGACY_VERSIONS:
+            return {}
+        meta = messages.check(message)
         if "id" not in message or "method" not in message:
-            self._check_version(version)
-            return None
+            self._check_version(mcp.version)
+            return {}
         if META_PROTOCOL_VERSION not in meta:
-            if version in _LEGACY_HEADERS or message["method"] == "initialize":
-                return None
-            self._check_version(version)
-        check_headers(headers, messages.check_envelope(meta), message["method"], message["params"])
+            if mcp.version in _LEGACY_VERSIONS or message["method"] == "initialize":
+                return meta
+            self._check_version(mcp.version)
+        mcp.check(messages.check_envelope(meta), message["method"], message["params"])
         return meta
 
-    def _check_version(self, header: bytes | None) -> None:
-        if header not in _LEGACY_HEADERS and header != MODERN.encode():
-            raise messages.unsupported(header and header.decode("latin-1"), self.dispatcher.versions)
+    def _check_version(self, version: str | None) -> None:
+        if version not in _LEGACY_VERSIONS and version != MODERN:
+            raise messages.unsupported(version, self.dispatcher.versions)
 
     async def _without_session(self, message: Any, caller: Caller, responder: HttpResponder) -> tuple[Any, HeaderList]:
         """`initialize` opens a session. Any other legacy request is served on its own, as stateless servers do."""
@@ -179,28 +191,27 @@ class HttpApp:
         self.sessions.add(session)
         return reply, [(b"mcp-session-id", session.id.encode())]
 
-    async def _without_body(
-        self, verb: str, route: str, base: str, headers: Headers, caller: Caller, responder: HttpResponder
-    ) -> None:
-        if id := headers.get(b"mcp-session-id"):
-            self._check_version(headers.get(b"mcp-protocol-version"))
-        if (verb, route) == ("GET", "/sse"):
+    async def _without_body(self, verb: str, route: Route, caller: Caller, responder: HttpResponder) -> None:
+        id = route.mcp.session_id
+        if id:
+            self._check_version(route.mcp.version)
+        if (verb, route.path) == ("GET", "/sse"):
             session = ServerSession(self.dispatcher, caller)
             self.sessions.add(session)
-            responder.write(event(f"{quote(base)}/messages?session_id={session.id}".encode(), b"endpoint"))
+            responder.write(event(f"{quote(route.base)}/messages?session_id={session.id}".encode(), b"endpoint"))
             try:
                 await self._stream(session, responder)
             finally:
                 session.close()
-        elif (verb, route) == ("GET", "/mcp") and id:
+        elif (verb, route.path) == ("GET", "/mcp") and id:
             session = self.sessions.find(id, caller)
             responder.write(b": open\n\n")
             await self._stream(session, responder)
-        elif (verb, route) == ("DELETE", "/mcp") and id:
+        elif (verb, route.path) == ("DELETE", "/mcp") and id:
             self.sessions.find(id, caller).close()
             await responder.finish({})
         else:
-            allowed = b"GET" if route == "/sse" else b"POST"
+            allowed = b"GET" if route.path == "/sse" else b"POST"
             raise HttpError(405, f"Use {allowed.decode()} here.", [(b"allow", allowed)])
 
     async def _stream(self, session: ServerSession, responder: HttpResponder) -> None:
@@ -226,7 +237,8 @@ class HttpApp:
     async def _post_to_sse(
         self, message: Any, query: bytes, caller: Caller, responder: HttpResponder, body: Body
     ) -> None:
-        session = self.sessions.find(query.partition(b"session_id=")[2].partition(b"&")[0], caller)
+        id = query.partition(b"session_id=")[2].partition(b"&")[0]
+        session = self.sessions.find(id.decode("latin-1"), caller)
         push = session.push
         if push is None:
             raise HttpError(404, "This session's stream has closed. Open a new one.")

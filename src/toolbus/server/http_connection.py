@@ -19,6 +19,7 @@ from toolbus.server.asgi import HttpError, respond
 from toolbus.server.connection_table import ConnectionTable
 from toolbus.server.exchange import ExchangeHandler
 from toolbus.server.http_exchange import ConnectionExchange, address_of
+from toolbus.server.http_head import KnownHeads, RequestHead
 from toolbus.server.http_parser import BadRequest, RequestParser, new_parser
 from toolbus.server.memory_budget import MemoryBudget
 
@@ -44,6 +45,7 @@ class Port:
     idle_timeout: float
     context: Context  # Each request starts with a copy of it.
     is_draining: bool = False
+    heads: KnownHeads = field(default_factory=KnownHeads)
     connections: set["HttpConnection"] = field(default_factory=set)
     tasks: dict[ConnectionExchange, asyncio.Task[None]] = field(default_factory=dict)
 
@@ -96,6 +98,18 @@ class HttpConnection(asyncio.Protocol):
         parser = self._parser
         if parser is None:
             return
+        if self._current or not parser.is_between_requests:
+            return self._parse(parser, data)
+        # The usual request arrives in one piece, and has the same head as an earlier one.
+        text, end_of_head, body = data.partition(b"\r\n\r\n")
+        head = self._port.heads.find(text, len(body))
+        if head and end_of_head:
+            return self._start(ConnectionExchange(self, head, body))
+        self._parse(parser, data)
+        if self._current and end_of_head:
+            self._port.heads.add(text, len(body), self._current.head)
+
+    def _parse(self, parser: RequestParser, data: bytes) -> None:
         self._unparsed += len(data)
         try:
             parser.feed(data)
@@ -115,7 +129,7 @@ class HttpConnection(asyncio.Protocol):
         if self._parser is None:
             return
         try:
-            exchange = ConnectionExchange(self, method, target, version, headers, keep_alive)
+            exchange = ConnectionExchange(self, RequestHead.parsed(method, target, version, headers, keep_alive), None)
         except ValueError:
             raise BadRequest("Its address is malformed") from None
         self._arriving = exchange
@@ -187,7 +201,9 @@ class HttpConnection(asyncio.Protocol):
     def _start(self, exchange: ConnectionExchange) -> None:
         port = self._port
         self._current = exchange
-        port.tasks[exchange] = asyncio.Task(self._handle(exchange), loop=self._loop, context=port.context.copy())
+        context = port.context.copy()
+        # Without a name, asyncio would take the time to make one.
+        port.tasks[exchange] = asyncio.Task(self._handle(exchange), loop=self._loop, name="request", context=context)
 
     async def _handle(self, exchange: ConnectionExchange) -> None:
         try:

@@ -5,10 +5,10 @@ import re
 from collections.abc import Hashable, Iterable, MutableMapping
 from http import HTTPStatus
 from typing import Any, Protocol
-from urllib.parse import unquote, urlsplit
 
-from toolbus.protocol.headers import Headers
+from toolbus.protocol.json import encode
 from toolbus.server.asgi import Scope
+from toolbus.server.http_head import RequestHead, split_target
 
 WORTH_COPYING = 2**16  # Bytes up to which joining pieces into one write saves more than it costs.
 _JSON_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
@@ -38,6 +38,8 @@ class ConnectionExchange:
     """The connection calls `add_body`, `end_body` and `disconnect`. The rest is the `Exchange` interface."""
 
     # The usual request never uses these, so it does not pay for setting them.
+    buffered = 0  # Bytes that `add_body` has got, and that have not been read.
+    _reading_began = False
     _body_was_read = False
     _sent_continue = False
     _scope: Scope | None = None
@@ -46,21 +48,14 @@ class ConnectionExchange:
     _is_chunked = False
     _has_body = True
 
-    def __init__(
-        self, wire: Wire, method: bytes, target: bytes, version: str, headers: Headers, keep_alive: bool
-    ) -> None:
+    def __init__(self, wire: Wire, head: RequestHead, whole_body: bytes | None) -> None:
         self._wire = wire
-        self._target = target
-        self._version = version
-        self._pieces: list[bytes] = []
-        self.keep_alive = keep_alive and version == "1.1"
-        self.method = method.decode()
-        self.path = "/mcp" if target == b"/mcp" else unquote(_split_target(target)[0].decode("latin-1"))
-        self.headers = headers
+        self.head = head
         self.client = wire.client
-        self.root_path = ""
-        self.buffered = 0  # Bytes of the body that have arrived and have not been read.
-        self.body_ended = False
+        self.keep_alive = head.keep_alive
+        self.whole_body = whole_body
+        self._pieces = [whole_body] if whole_body else []
+        self.body_ended = whole_body is not None
         self.response_started = False
         self.response_ended = False
         self.disconnected = False
@@ -75,37 +70,42 @@ class ConnectionExchange:
 
     def end_body(self) -> None:
         self.body_ended = True
+        if not self._reading_began and not self.disconnected:
+            self.whole_body = b"".join(self._pieces)
+            self._pieces = [self.whole_body]
         if self.reader:
             self.reader.set()
 
     def disconnect(self) -> None:
         self.disconnected = True
+        self.whole_body = None
         if self.reader:
             self.reader.set()
 
     @property
     def scope(self) -> Scope:
         if self._scope is None:
-            raw_path, query = _split_target(self._target)
+            head = self.head
+            raw_path, query = split_target(head.target)
+            headers = list(head.headers.items())
+            if head.is_shared:
+                headers.append((b"content-length", b"%d" % len(self.whole_body or b"")))
             transport = self._wire.transport
             self._scope = {
                 "type": "http",
                 "asgi": {"version": "3.0", "spec_version": "2.3"},
-                "http_version": self._version,
+                "http_version": head.version,
                 "scheme": "https" if transport.get_extra_info("sslcontext") else "http",
-                "method": self.method,
+                "method": head.method,
                 "root_path": "",
-                "path": self.path,
+                "path": head.path,
                 "raw_path": raw_path,
                 "query_string": query,
-                "headers": list(self.headers.items()),
+                "headers": headers,
                 "client": self.client,
                 "server": address_of(transport, "sockname"),
             }
         return self._scope
-
-    def whole_body(self) -> bytes | None:
-        return b"".join(self._pieces) if self.body_ended and not self.disconnected else None
 
     def _take_pieces(self) -> bytes:
         data = b"".join(self._pieces)
@@ -115,6 +115,7 @@ class ConnectionExchange:
         return data
 
     async def receive(self) -> MutableMapping[str, Any]:
+        self._reading_began = True
         if self._client_awaits_continue and not self.response_started and not self.disconnected:
             self._sent_continue = True
             self._wire.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -129,13 +130,14 @@ class ConnectionExchange:
 
     @property
     def _client_awaits_continue(self) -> bool:
-        expects = self.headers.get(b"expect", b"").lower() == b"100-continue"
+        expects = self.head.headers.get(b"expect", b"").lower() == b"100-continue"
         return expects and not self._sent_continue and not self.body_ended
 
-    def reply_json(self, body: bytes) -> bool:
+    def reply_json(self, reply: Any) -> bool:
         wire = self._wire
         if not wire.is_writable or wire.is_draining or not self.keep_alive:
             return False
+        body = encode(reply)
         if len(body) < WORTH_COPYING:
             wire.transport.write(_JSON_RESPONSE % (len(body), body))
         else:  # Not `writelines`, which in some Pythons never says that a reader is behind.
@@ -170,8 +172,8 @@ class ConnectionExchange:
                 self.keep_alive &= value.lower() != b"close"
             elif name != b"transfer-encoding":
                 lines.append(b"%b: %b" % (name, value))
-        self._has_body = self.method != "HEAD" and status not in _WITHOUT_BODY
-        self._is_chunked = self._has_body and self._remaining is None and self._version == "1.1"
+        self._has_body = self.head.method != "HEAD" and status not in _WITHOUT_BODY
+        self._is_chunked = self._has_body and self._remaining is None and self.head.version == "1.1"
         if self._is_chunked:
             lines.append(b"transfer-encoding: chunked")
         # A client that is refused while it awaits "100 Continue" may or may not send its body.
@@ -208,18 +210,9 @@ class ConnectionExchange:
     def _end_response(self) -> None:
         self.response_ended = True
         self._pieces.clear()
-        self.buffered = 0
         if self.reader:
             self.reader.set()
         self._wire.response_ended(self)
-
-
-def _split_target(target: bytes) -> tuple[bytes, bytes]:
-    """Return the path and the query. A proxy may send a whole URL."""
-    path, _, query = target.partition(b"#")[0].partition(b"?")
-    if not path.startswith(b"/"):
-        path = urlsplit(path).path
-    return path, query
 
 
 def address_of(transport: asyncio.BaseTransport, end: str) -> tuple[str, int] | None:

@@ -24,6 +24,8 @@ class RequestEvents(Protocol):
 
 
 class RequestParser(Protocol):
+    is_between_requests: bool  # Whether it holds no part of a request.
+
     @property
     def header_count(self) -> int:
         """How many headers it holds of a head that is not complete yet."""
@@ -36,6 +38,7 @@ class HttptoolsParser:
     """httptools calls the methods that start with `on_`."""
 
     def __init__(self, events: RequestEvents) -> None:
+        self.is_between_requests = True
         self._events = events
         self._target = b""
         self._headers: dict[bytes, bytes] = {}
@@ -58,6 +61,9 @@ class HttptoolsParser:
                 self._parser = httptools.HttpRequestParser(self)
             except httptools.HttpParserError as error:
                 raise BadRequest(str(error.__context__ or error)) from None
+
+    def on_message_begin(self) -> None:
+        self.is_between_requests = False
 
     def on_url(self, piece: bytes) -> None:
         self._target += piece
@@ -85,6 +91,7 @@ class HttptoolsParser:
     def on_message_complete(self) -> None:
         self._headers.clear()  # These came after a chunked body. They must not become the next request's headers.
         if not self._head_without_upgrade:
+            self.is_between_requests = True
             self._events.on_end()
 
 
@@ -96,6 +103,7 @@ class H11Parser:
     def __init__(self, events: RequestEvents) -> None:
         import h11
 
+        self.is_between_requests = True
         self._h11 = h11
         self._events = events
         self._parser = self._new_parser()
@@ -105,6 +113,7 @@ class H11Parser:
 
     def feed(self, data: bytes) -> None:
         h11 = self._h11
+        self.is_between_requests = False
         self._parser.receive_data(data)
         try:
             while (event := self._parser.next_event()) is not h11.NEED_DATA:
@@ -129,6 +138,7 @@ class H11Parser:
     def _start_next_request(self) -> None:
         unread, _ = self._parser.trailing_data
         self._parser = self._new_parser()
+        self.is_between_requests = not unread
         if unread:  # To h11, no data means that the connection has closed.
             self._parser.receive_data(unread)
 

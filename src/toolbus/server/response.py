@@ -43,7 +43,7 @@ class HttpResponder:
         if self.closed:
             return
         if self._writer is None:
-            accepted = self._exchange.headers.get(b"accept", b"*/*")
+            accepted = self._exchange.head.headers.get(b"accept", b"*/*")
             if b"text/event-stream" not in accepted and b"*/*" not in accepted:
                 return
             self._queue: list[bytes] = []
@@ -69,13 +69,14 @@ class HttpResponder:
         self.disconnect()
 
     async def _write_queue(self) -> None:
+        headers = self._exchange.head.headers
         with suppress(OSError):
             await self._exchange.send({"type": "http.response.start", "status": 200, "headers": _STREAM})
             try:
                 while self._queue or not self.closed:
                     await self._wake.wait()
                     self._wake.clear()
-                    await self._guard.authenticate(self._exchange.headers)  # A stream must not outlive its token.
+                    await self._guard.authenticate(headers)  # A stream must not outlive its token.
                     await self._send_queued()
             except HttpError:
                 self.disconnect()
@@ -112,6 +113,13 @@ class HttpResponder:
             if self.on_disconnect:
                 self.on_disconnect()
 
+    def finish_at_once(self, reply: Any) -> bool:
+        """The quick way to end the usual response, with status 200. After False, call `finish`."""
+        if reply is None or self._writer or self._watcher or not self._exchange.reply_json(reply):
+            return False
+        self.closed = True
+        return True
+
     async def finish(self, reply: Any, status: int = 200, headers: HeaderList = ()) -> None:
         """End the response, with a reply or without."""
         if self._watcher:
@@ -119,13 +127,7 @@ class HttpResponder:
             self._watcher = None  # Its traceback refers to this object, which would make a reference cycle.
         if self._writer is None:
             self.closed = True
-            if reply is None or status != 200 or headers:
-                await respond(self._exchange.send, 202 if reply is None else status, reply, headers)
-                return
-            body = encode(reply)
-            if not self._exchange.reply_json(body):
-                await respond(self._exchange.send, status, body)
-            return
+            return await respond(self._exchange.send, 202 if reply is None else status, reply, headers)
         if reply is not None:
             self.push(reply)
         self.closed = True

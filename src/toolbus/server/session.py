@@ -99,22 +99,21 @@ class ServerSession(Session):
 
     async def _check_and_answer(self, message: Any, send: SendMessage, batched: bool = False) -> JsonObject | None:
         try:
-            messages.check(message)
+            meta = messages.check(message)
             # In a batch, a modern request would avoid the check of the headers that must repeat it.
-            if batched and META_PROTOCOL_VERSION in messages.meta_of(message):
+            if batched and META_PROTOCOL_VERSION in meta:
                 raise _bad_batch()
         except McpError as error:
             return self.dispatcher.error_response(messages.id_of(message), error)
-        return await self.answer(message, send)
+        return await self.answer(message, meta, send)
 
-    async def answer(self, message: JsonObject, send: SendMessage) -> JsonObject | None:
-        """Take a checked message. Only a request that was not cancelled has a reply."""
+    async def answer(self, message: JsonObject, meta: JsonObject, send: SendMessage) -> JsonObject | None:
+        """Take a checked message and its `_meta`. Only a request that was not cancelled has a reply."""
         if "id" not in message or "method" not in message:
             self._handle_notification_or_response(message)
             return None
         id = message["id"]
         method = message["method"]
-        meta = messages.meta_of(message)
         task = asyncio.current_task(self._loop)
         self._calls[task] = id
         counted: Caller | None = None

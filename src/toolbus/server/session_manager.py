@@ -76,9 +76,9 @@ class SessionManager:
     def _check_after(self, seconds: float, session: ServerSession) -> None:
         self._idle_timers[session.id] = asyncio.get_running_loop().call_later(seconds, self._end_when_idle, session)
 
-    def find(self, id: bytes, caller: Caller) -> ServerSession:
-        session = self.open.get(id.decode("latin-1"))
-        if session is None or _holder(session.caller) != _holder(caller):
+    def find(self, id: str, caller: Caller) -> ServerSession:
+        session = self.open.get(id)
+        if session is None or (session.caller is not caller and _holder(session.caller) != _holder(caller)):
             raise HttpError(404, "Unknown session. Send `initialize` to open a new one.")
         session.caller = caller  # Its roles may have changed.
         self._by_account[caller.account].move_to_end(session.id)

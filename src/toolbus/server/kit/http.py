@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from toolbus._util.units import seconds, size
@@ -64,10 +64,11 @@ def _with_aliases(http: HttpApp, aliases: dict[str, str]) -> ExchangeHandler:
     """Also serve routes at the paths that the author has chosen. `aliases` maps each such path to its route."""
 
     def handle(exchange: Exchange) -> Awaitable[None]:
-        base = exchange.root_path + http.prefix
-        route = aliases.get(exchange.path.removeprefix(base).rstrip("/"))
+        head = exchange.head
+        base = head.root_path + http.prefix
+        route = aliases.get(head.path.removeprefix(base).rstrip("/"))
         if route is not None:
-            exchange.path = base + route
+            exchange.head = replace(head, path=base + route)
         return http.handle(exchange)
 
     return handle

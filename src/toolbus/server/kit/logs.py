@@ -82,8 +82,9 @@ def log_http(handle: ExchangeHandler) -> ExchangeHandler:
 
         def send_and_log(event: MutableMapping[str, Any]) -> Awaitable[None]:
             if "status" in event:  # The query is left out: a session's id travels there.
-                line = f"{exchange.method} {exchange.path[:LONGEST_NAME]} HTTP/{exchange.scope.get('http_version')}"
-                headers = redacted(exchange.headers)
+                head = exchange.head
+                line = f"{head.method} {head.path[:LONGEST_NAME]} HTTP/{exchange.scope.get('http_version')}"
+                headers = redacted(dict(exchange.scope["headers"]))
                 log.write(line, status=event["status"], ms=_milliseconds_since(start), headers=headers)
             return exchange.send(event)
 

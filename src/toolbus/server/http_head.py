@@ -1,0 +1,74 @@
+"""The head of an HTTP request, and the heads that a port has parsed before.
+
+An MCP client sends the same head again and again. Only its Content-Length changes. So a head is parsed and checked
+once, and its repeats share the result.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from toolbus.protocol.headers import Headers
+
+MAX_KNOWN = 1024  # Heads. When the table is full, it is emptied.
+_LONGEST_KNOWN = 2**12  # Bytes.
+_MOST_HEADERS = 32
+# A Content-Length line in two parts. Clients write "Length" or "length", and the second part fits both.
+_LENGTH_START = b"\r\ncontent-l"
+_LENGTH_END = b"ength: %d"
+
+
+@dataclass(slots=True, eq=False)
+class RequestHead:
+    """Many requests may share one, so it must not be changed. To get another, use `dataclasses.replace`."""
+
+    method: str
+    path: str
+    headers: Headers
+    root_path: str = ""
+    target: bytes = b""  # The address, as the client wrote it.
+    version: str = "1.1"
+    keep_alive: bool = True
+    is_shared: bool = False  # If so, its headers have no Content-Length, and each request's body has arrived whole.
+    route: Any = field(default=None, init=False)  # The app keeps here what it has concluded from the other fields.
+
+    @classmethod
+    def parsed(cls, method: bytes, target: bytes, version: str, headers: Headers, keep_alive: bool) -> "RequestHead":
+        """Raises `ValueError` if the address is malformed."""
+        path = "/mcp" if target == b"/mcp" else unquote(split_target(target)[0].decode("latin-1"))
+        return cls(method.decode(), path, headers, "", target, version, keep_alive and version == "1.1")
+
+
+def split_target(target: bytes) -> tuple[bytes, bytes]:
+    """Return the path and the query. A proxy may send a whole URL."""
+    path, _, query = target.partition(b"#")[0].partition(b"?")
+    if not path.startswith(b"/"):
+        path = urlsplit(path).path
+    return path, query
+
+
+class KnownHeads:
+    """Each head is stored under its bytes before and after the number in its Content-Length."""
+
+    def __init__(self) -> None:
+        self._heads: dict[tuple[bytes, bytes], RequestHead] = {}
+
+    def find(self, text: bytes, body_length: int) -> RequestHead | None:
+        """Return the head with this text, if it is known and its Content-Length is `body_length`."""
+        before, length, after = text.partition(_LENGTH_END % body_length)
+        return self._heads.get((before, after)) if length else None
+
+    def add(self, text: bytes, body_length: int, head: RequestHead) -> None:
+        """Remember what the parser has made of a text, if that is an ordinary head."""
+        headers = dict(head.headers)
+        if len(text) > _LONGEST_KNOWN or len(headers) > _MOST_HEADERS or not head.keep_alive:
+            return
+        # Each line is one header, so none was repeated or dropped, and the parser saw the head end where we do.
+        if text.count(b"\n") != len(headers) or headers.pop(b"content-length", None) != b"%d" % body_length:
+            return
+        before, _, after = text.partition(_LENGTH_END % body_length)
+        if not before.lower().endswith(_LENGTH_START) or after[:2] not in (b"", b"\r\n"):
+            return
+        if len(self._heads) >= MAX_KNOWN:
+            self._heads.clear()
+        self._heads[before, after] = replace(head, headers=headers, is_shared=True)
