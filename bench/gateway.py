@@ -22,6 +22,7 @@ ROWS = {
     "100 kB, 4 callers": (Setting(), Work(callers=4, size=100_000)),
 }
 DOORS, UPSTREAMS = ("http", "sse", "stdio", "library"), ("stdio", "http", "in-process")
+USES = ("tools/call", "resources/read", "prompts/get")
 FEW, MANY = 10, 10_000
 CROWD, CROWD_OF_LARGE = 1000, 16  # A thousand large messages at once are more than the machine's memory holds.
 
@@ -84,7 +85,7 @@ async def rows(options):
 def _works(tools, search):
     if search:
         return [Work("search", callers) for callers in (1, CROWD)]
-    methods = ("tools/call", "resources/read", "prompts/get") if tools == FEW else ("tools/call",)
+    methods = USES if tools == FEW else ("tools/call",)
     lists = [Work("tools/list", callers) for callers in (1, CROWD if tools == FEW else CROWD_OF_LARGE)]
     crowds = zip(SIZES, (CROWD, CROWD_OF_LARGE), strict=True)
     loads = [(callers, size) for size, crowd in crowds for callers in (1, crowd)]
@@ -113,7 +114,7 @@ async def large(options):
 
     To save time, it leaves out the proxies where the full cross shows that they are not the best peer.
     """
-    works = [work for work in _works(FEW, search=False) if work.size == SIZES[-1]]
+    works = [Work(method, callers, SIZES[-1]) for method in options.methods for callers in options.callers]
     print(f"| 10 MB | {' | '.join(f'`{work.method}`, {work.callers}' for work in works)} |")
     print(f"|---|{'--:|' * len(works)}")
     for door, upstream in itertools.product(options.doors, options.upstreams):
@@ -134,6 +135,8 @@ def main():
     parser.add_argument("--large", action="store_true", help="only the cross's 10 MB cells that cross a process")
     parser.add_argument("--doors", nargs="+", choices=DOORS, default=DOORS)
     parser.add_argument("--upstreams", nargs="+", choices=UPSTREAMS, default=UPSTREAMS)
+    parser.add_argument("--methods", nargs="+", choices=USES, default=USES, help="with --large")
+    parser.add_argument("--callers", nargs="+", type=int, default=(1, CROWD_OF_LARGE), help="with --large")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1)
     parser.add_argument("--patience", type=float, default=6, help="seconds after which a peer's round is cut short")
