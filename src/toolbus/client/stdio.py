@@ -143,6 +143,12 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
                 self._process_group.started()
             self.on_message(message, None)
 
+    def pause_writing(self) -> None:
+        self._pipe.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._pipe.resume_writing()
+
     def pipe_connection_lost(self, fd: int, error: Exception | None) -> None:
         if fd == 1:
             self._pipe.eof_received()
@@ -175,8 +181,7 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
         try:
             healthy = not self.ended.done()
             self.end("was stopped")
-            self._pipe.flush()
-            self._pipe.writer.close()
+            self._pipe.close()
             if not (healthy and await _within(_EXIT_TIMEOUT, self._exited)):
                 self._process_group.terminate()
                 if healthy and not self._has_sent_message:

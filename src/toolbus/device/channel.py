@@ -90,8 +90,7 @@ class Channel:
             if self._answering:  # Let the reply to `destroy` be sent before the channel closes.
                 await asyncio.wait(self._answering, timeout=1)
         finally:
-            self._pipe.flush()
-            self._pipe.writer.close()
+            self._pipe.close()
 
     async def request(self, method: str, params: JsonObject) -> object:
         if self.is_closed:

@@ -32,6 +32,19 @@ def claim_stdio() -> tuple[int, int]:
     return claimed
 
 
+class _Stdout(asyncio.BaseProtocol):
+    """Tells the pipe when the client is behind in reading."""
+
+    def __init__(self, pipe: LinePipe) -> None:
+        self._pipe = pipe
+
+    def pause_writing(self) -> None:
+        self._pipe.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._pipe.resume_writing()
+
+
 class StdioServer:
     """Serves one client, of any protocol revision. `claimed` is what `claim_stdio` returned."""
 
@@ -69,7 +82,9 @@ class StdioServer:
                 raise messages.too_large()
             if would_exceed(line, usable_memory()):
                 raise McpError(LIMITED, "This message would take more memory than there is. Send less at a time.")
-            reply = await self.session.receive(messages.parse(line), self._send)
+            message = messages.parse(line)
+            del line  # It may be large, and the call may be long.
+            reply = await self.session.receive(message, self._send)
         except McpError as error:
             reply = self._dispatcher.error_response(None, error)
         if reply is not None:
@@ -84,7 +99,7 @@ class StdioServer:
         (source, sink) = self._claimed
         kinds = {stat.S_IFMT(os.fstat(descriptor).st_mode) for descriptor in self._claimed}
         if sys.platform != "win32" and kinds <= {stat.S_IFIFO, stat.S_IFSOCK}:
-            writer, _ = await loop.connect_write_pipe(asyncio.Protocol, os.fdopen(sink, "wb", 0))
+            writer, _ = await loop.connect_write_pipe(lambda: _Stdout(self._pipe), os.fdopen(sink, "wb", 0))
             await loop.connect_read_pipe(lambda: self._pipe, os.fdopen(source, "rb", 0))
             self._pipe.writer = writer
             return
@@ -101,7 +116,7 @@ class StdioServer:
             async with asyncio.timeout(timeout):
                 while self._pipe.backlog:
                     await asyncio.sleep(0.01)
-        self._pipe.writer.close()
+        self._pipe.close()
         if self._copier:
             await asyncio.to_thread(self._copier.join, timeout)
 
