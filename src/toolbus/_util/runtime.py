@@ -10,6 +10,9 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 _GIVE_BACK_EVERY = 10
+_LARGEST_REUSED_BLOCK = 2**25 - 2**13
+_M_TRIM_THRESHOLD = -1  # Two parameters of glibc's `mallopt`.
+_M_MMAP_THRESHOLD = -3
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
@@ -46,19 +49,31 @@ def tune_gc() -> None:
     gc.freeze()
     gc.set_threshold(20_000, 1, 1)  # Failures do make some, so the older generations are collected promptly.
     tune_malloc()
+    if glibc := _glibc():
+        # Several large messages at once would make glibc shrink and grow the heap for each, and new pages are slow.
+        glibc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED_BLOCK)
+        glibc.mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
 def tune_malloc() -> None:
     """Make glibc reuse the memory of large messages, and return unused memory to the system from time to time."""
     # Once glibc has freed a block this large, it stops handing memory back and asking again for each large message.
-    bytes(2**25 - 2**13)
+    bytes(_LARGEST_REUSED_BLOCK)
     asyncio.get_running_loop().call_later(_GIVE_BACK_EVERY, _give_back_memory)
 
 
 def _give_back_memory() -> None:
-    """What glibc kept from a burst returns to the system. Other C libraries have no such call, and keep less."""
-    with suppress(ImportError, AttributeError, OSError):
+    """What glibc kept from a burst returns to the system."""
+    if glibc := _glibc():
+        glibc.malloc_trim(0)
+        asyncio.get_running_loop().call_later(_GIVE_BACK_EVERY, _give_back_memory)
+
+
+def _glibc() -> Any:
+    """None where the C library is another one. Those have no such calls, and keep less memory."""
+    with suppress(ImportError, OSError):
         import ctypes
 
-        ctypes.CDLL("libc.so.6").malloc_trim(0)
-        asyncio.get_running_loop().call_later(_GIVE_BACK_EVERY, _give_back_memory)
+        library = ctypes.CDLL("libc.so.6")
+        return library if hasattr(library, "malloc_trim") else None
+    return None

@@ -71,11 +71,11 @@ class BoundedSchema:
 
     async def problems(self, value: Any, caller: str) -> list[str]:
         """What is wrong with a value. A check that passes its time limit is a problem, so it never lets a value in."""
+        if self.accepts_at_once(value):
+            return []
         problems = self.problems_at_once(value)
         if problems is not None:
             return problems
-        if self.accepts_at_once(value):  # A value that is too large to explain may still be quick to accept.
-            return []
         from toolbus.server.schema_workers import pool
 
         return await pool.problems(encode(self.source), encode(value), caller)
