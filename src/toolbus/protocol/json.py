@@ -10,9 +10,13 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, NoReturn
 
+from toolbus.protocol.long_text import structure_around_text
+
 JsonObject = dict[str, Any]
 
 MAX_MESSAGE = 64 * 2**20
+_LONG_MESSAGE = 2**19
+_FLOAT = re.compile(rb"[0-9][.eE]")
 _SHORT_FLOAT = 16  # A float keeps every digit of a number with fewer characters than this.
 _LONGEST_INT = 4000  # Python refuses to convert many more digits than this.
 # This takes everything up to half a surrogate pair. Escapes are consumed in order, so that an escaped
@@ -106,11 +110,23 @@ except ImportError:
     _pack = _standard_encode
 
 
+def _decode_long(data: bytes) -> Any:
+    """jiter reads a long text up to four times as fast as msgspec. It would round floats, so it is given none."""
+    structure = structure_around_text(data)
+    if structure is None or _FLOAT.search(structure):
+        return _decode(data)
+    try:
+        from jiter import from_json
+    except ImportError:
+        return _decode(data)
+    return from_json(bytes(data), allow_inf_nan=False, cache_mode=False)
+
+
 def decode(data: bytes, lenient: bool = False) -> Any:
     """Parse JSON, or raise `ValueError`. If lenient, the NaN and Infinity that Python writes are read as null."""
     try:
         try:
-            return _decode(data)
+            return _decode(data) if len(data) < _LONG_MESSAGE else _decode_long(data)
         except ValueError:
             return _standard_decode(data, lenient)
     except RecursionError:

@@ -7,6 +7,8 @@ import re
 from sys import getsizeof
 from typing import Any
 
+from toolbus.protocol.long_text import structure_around_text
+
 # About what CPython allocates for each of these characters, where it stands outside a string.
 _BYTES_FOR = {b"{": 64, b"[": 88, b",": 40, b":": 72}
 _BYTES_FOR_STRING = 32
@@ -17,6 +19,8 @@ _DECIMAL_PATTERNS = (b"0" * 16, b"e000")
 _COPIES = 2  # The message as it came, and as it is written for the next hop.
 LEAST_COST_OF_BYTE = 1 + _COPIES
 MOST_COST_OF_BYTE = 64
+_MOST_COST_OF_TEXT = 4 + _COPIES
+_MOST_COST_AROUND_TEXT = 2**20
 _FEW_VALUES = 100
 _CHUNK = 2**18
 _ESCAPED_EMOJI = re.compile(rb"\\u[dD][89abAB]")
@@ -102,6 +106,8 @@ class Cost:
 def would_exceed(data: bytes, limit: int) -> bool:
     """Whether handling a message would take more than `limit` bytes. A short one is not examined."""
     if len(data) * MOST_COST_OF_BYTE <= limit:
+        return False
+    if len(data) * _MOST_COST_OF_TEXT + _MOST_COST_AROUND_TEXT <= limit and structure_around_text(data) is not None:
         return False
     cost = Cost()
     for start in range(0, len(data), _CHUNK):
