@@ -29,13 +29,13 @@ FILES = Path(__file__).parent / "files"
 TEXTS = {
     "note.txt": "The spare key is under the geranium.\n备用钥匙在花盆下面。\n",
     "TODO": "Renew the allotment.\n续签菜园。\n",
-    "app.log.1": "INFO started\n" * 40 + "ERROR quota exceeded 磁盘\n",
+    "app.log.1": "INFO started\n" * 40 + "ERROR quota exceeded 磁盘空间不足\n",
     "page.html": "<title>Clinic</title><script>unseen</script><h2>Hours</h2><p>Vac<b>cines</b> at 9<p>周六接种疫苗",
     "stock.csv": 'Stock list\n\nPart{0}Price\nGasket{0}"1,50"\n螺丝刀{0}12\n',
     "order.json": json.dumps({"order": {"item": "Telescope", "备注": ["送到传达室"]}}, indent=1),
     "chat.jsonl": json.dumps({"said": "Marmalade 橘子酱"}) + "\n{}\n",
     "people.vcf": "BEGIN:VCARD\nVERSION:3.0\nFN:Imogen 欧阳\nitem1.TEL;type=CELL:555 0142\nEND:VCARD\n",
-    "plan.ics": "BEGIN:VCALENDAR\nBEGIN:VEVENT\nDTSTART:20270601T090000Z\nSUMMARY:Regatta 龙舟\nEND:VEVENT\n"
+    "plan.ics": "BEGIN:VCALENDAR\nBEGIN:VEVENT\nDTSTART:20270601T090000Z\nSUMMARY:Regatta 龙舟比赛\nEND:VEVENT\n"
     "END:VCALENDAR",
     "bare.eml": "Subject: 停水通知\n\nThe plumber comes at ten. 请提前储水。\n",
 }
@@ -298,24 +298,39 @@ END:VCARD
     ("text", "encoding"),
     [
         *((text, "gbk") for text in ("西湖", "买牛奶", "wifi密码 abc123", "id,name\n" * 99 + "1,张三")),
-        *((text, "cp1252") for text in ("café", "It’s £5 – “ok”", "Müller Straße", "I don’t know. " * 20)),
+        *((text, "cp1252") for text in ("café", "Müller Straße", "I don’t know. " * 20, "Il conto è pronto")),
         ("發票在這裡，請查收。明天下午三點在會議室開會，請準時參加。", "big5"),
         ("Привет, встреча завтра в три часа дня в большом зале на втором этаже.", "cp1251"),
-        *((text, "gbk") for text in ("Call 张伟 about it", "报销单", "磁盘")),
-        *((text, "cp1252") for text in ("naïve résumé", "Il conto è pronto", "He said “yes”…")),
-        ("明天開會", "big5"),
         ("내일 회의", "cp949"),
         *(("会議は明日です", encoding) for encoding in ("cp932", "euc-jp", "iso-2022-jp")),
-        ("Spotkanie w piątek, proszę przynieść książkę.", "cp1250"),
         ("Yarın toplantı var, görüşürüz", "cp1254"),
         ("Η συνάντηση είναι την Παρασκευή.", "cp1253"),
         ("Встреча завтра", "koi8-r"),
         ("الاجتماع غدا صباحا", "cp1256"),
-        ("Le café est fermé à midi", "mac-roman"),
     ],
 )
 def test_short_text_in_an_encoding_of_windows(text, encoding):
-    assert decode(text.encode(encoding)) == text
+    [section] = read("a.txt", text.encode(encoding))
+    assert section.text == text
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        *((text, "gbk") for text in ("Call 张伟 about it", "报销单", "磁盘")),
+        *((text, "cp1252") for text in ("naïve résumé", "It’s £5 – “ok”", "He said “yes”…")),
+        *((text, "big5") for text in ("明天開會", "雙擊間距")),
+        ("Spotkanie w piątek, proszę przynieść książkę.", "cp1250"),
+        ("Le café est fermé à midi", "mac-roman"),
+        ("[ΕΝΤΟΛΗ]", "cp1253"),
+        ("מסמך טקסט מועשר", "cp1255"),
+        ("ログをクリアします", "euc-jp"),
+    ],
+)
+def test_text_that_fits_several_encodings_is_not_guessed(text, encoding):
+    section, gap = read("a.txt", text.encode(encoding))
+    assert section.text.replace("\ufffd", "").isascii()
+    assert gap.reason.startswith("Its encoding is uncertain: it may be")
 
 
 @pytest.mark.parametrize(
@@ -328,11 +343,11 @@ def test_short_text_in_an_encoding_of_windows(text, encoding):
         ("a.eml", "Content-Type: text/plain; charset=unknown\n\n{}"),
     ],
 )
-def test_text_that_may_be_misread_is_indexed_and_reported(name, form):
+def test_each_kind_of_file_reports_an_uncertain_encoding(name, form):
     [section] = read(name, form.format("금요일 오후에 회의실에서 예산을 논의합니다").encode("cp949"))
     assert "예산을" in section.text
     [section, gap] = read(name, form.format("發票").encode("big5"))
-    assert section.text
+    assert "\ufffd" in section.text
     assert "Save the file as UTF-8" in gap.reason
 
 

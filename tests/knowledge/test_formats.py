@@ -34,7 +34,7 @@ END:VTIMEZONE
 BEGIN:VEVENT
 DTSTART;TZID=Asia/Shanghai:20270305T093000
 DTEND:20270305T023000Z
-SUMMARY:评审\\, round 2
+SUMMARY:项目评审\\, round 2
 ATTENDEE;ROLE=CHAIR;CN="Li: QA":mailto:li@example.com
 DESCRIPTION:Bring the bud
  get.\\nRoom 4
@@ -63,7 +63,7 @@ LETTER = Section(
     "发票在这里。\n\n",
 )
 EVENT = """\
-Event: 评审, round 2
+Event: 项目评审, round 2
 Starts: 2027-03-05 09:30 (Asia/Shanghai)
 Ends: 2027-03-05 02:30 UTC
 Attendee: li@example.com (Li: QA)
@@ -82,7 +82,10 @@ SAMPLES = {
             Section("Plans > 杭州", "## 杭州 ##\n西湖\n", 11),
         ],
     ),
-    ".ics": (CALENDAR, [Section("评审, round 2", EVENT), Section("Pay rent", "Task: Pay rent\nDue: 2027-04-01\n\n")]),
+    ".ics": (
+        CALENDAR,
+        [Section("项目评审, round 2", EVENT), Section("Pay rent", "Task: Pay rent\nDue: 2027-04-01\n\n")],
+    ),
     ".eml": (MAIL, [LETTER]),
     ".mbox": (
         f"{SEPARATOR}{MAIL}\n{SEPARATOR}Subject: Hi\n\n>From here\nFrom there\n",
@@ -105,7 +108,7 @@ def test_a_file_reads_the_same_however_it_was_saved(kind, encoding, newline):
 
 
 def test_a_calendar_line_folded_inside_a_character():
-    assert read(".ics", CALENDAR.encode().replace(b"\xe8\xaf", b"\xe8\r\n \xaf"))[0].title == "评审, round 2"
+    assert read(".ics", CALENDAR.encode().replace(b"\xe8\xaf", b"\xe8\r\n \xaf"))[0].title == "项目评审, round 2"
 
 
 @pytest.mark.parametrize(("text", "cause"), [("Dear diary", "not a calendar"), (CALENDAR[:200], "in the middle")])

@@ -5,6 +5,7 @@ import re
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
 from itertools import islice
+from math import sqrt
 
 import chardet
 
@@ -17,9 +18,11 @@ _LATIN = ("cp1250", "cp1254", "cp1257", "iso-8859-2", "cp850", "mac-roman")
 # These have whole words beyond ASCII. In a text with no such word, the Italian "è" would be taken for a Russian word.
 _ALPHABETS = ("cp1251", "koi8-r", "cp866", "cp1253", "cp1255", "cp1256", "cp874")
 _WHOLE_WORD = re.compile(rb"[\x80-\xff]{3}")
-# A few characters fit almost any encoding. Another one must be this much more likely than a usual one.
-_MARGIN = 0.04
-_DOUBT = 3  # If an encoding that was passed over is this many times as likely, the user is told.
+# A few characters fit almost any encoding. The best guess is used only if it leads every other reading by this much,
+# divided by the square root of the number of bytes beyond ASCII.
+_USUAL_LEAD = 0.01
+_OTHER_LEAD = 0.25
+_WEIGHTS = {"mac-roman": 0.5}  # It is rare, and chardet takes the apostrophe of Windows for its letter "í".
 _PAGE_CHARSET = re.compile(rb"""(?is)\s*<.{0,2000}?\b(?:charset|encoding)=["']?([\w-]+)""")
 _MAX_WORDS = 20_000
 _WORD_BEYOND_ASCII = re.compile(rb"[ A-Za-z]{0,6}+(?:[\x80-\xff]++[\s -~]{0,6}+)++")
@@ -30,42 +33,56 @@ _SUPERSETS = {"gb2312": "gb18030", "gbk": "gb18030", "iso-8859-1": "cp1252", "sh
 
 
 def decode(data: bytes) -> str:
+    """A byte that is not valid, or whose meaning is uncertain, becomes U+FFFD. `doubts` then says why."""
     data = _COLOUR.sub(b"", data)
-    encoding, _ = _detect(data)
+    encodings = _possible_encodings(data)
+    encoding = encodings[0] if len(encodings) == 1 else "ascii"
     return data.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def doubts(data: bytes) -> Iterator[Gap]:
-    """Say so if `decode` may give the wrong characters."""
+    """Say so if `decode` cannot give every character."""
     if data.isascii():
         return
     data = _COLOUR.sub(b"", data)
-    encoding, rival = _detect(data)
-    text = data.decode(encoding, "replace")
-    if text != data.decode(encoding, "ignore"):
+    encoding, *others = _possible_encodings(data)
+    if others:
+        cause = f"Its encoding is uncertain: it may be {encoding} or {others[0]}."
+        yield Gap(f"{cause} Characters beyond ASCII are shown as \ufffd. Save the file as UTF-8.")
+    elif data.decode(encoding, "replace") != data.decode(encoding, "ignore"):
         yield Gap(f"Some bytes are not valid in {encoding}, and are shown as \ufffd. Save the file as UTF-8.")
-    elif rival != encoding and text != data.decode(rival, "replace"):
-        yield Gap(f"Its encoding is uncertain. It was read as {encoding}, but may be {rival}. Save the file as UTF-8.")
 
 
-def _detect(data: bytes) -> tuple[str, str]:
-    """Return the encoding to use, and one that chardet finds much more likely, or else the same again."""
+def _possible_encodings(data: bytes) -> list[str]:
+    """Return the encoding, or the two likeliest if the bytes do not show which it is."""
     sample = _sample(data)
     candidates = _USUAL + _EAST_ASIAN + _LATIN + (_ALPHABETS if _WHOLE_WORD.search(sample) else ())
     guesses = chardet.detect_all(
         sample, ignore_threshold=True, compat_names=False, include_encodings=candidates, no_match_encoding="utf-8"
     )
-    best = max(guesses, key=lambda guess: guess["confidence"] + (_MARGIN if guess["encoding"] in _USUAL else 0))
-    encoding = best["encoding"]
-    if encoding is None:
+    scores = {name: each["confidence"] * _WEIGHTS.get(name, 1) for each in guesses if (name := each["encoding"])}
+    if not scores:
         raise Unreadable("It holds binary data, not text.")
-    if encoding not in _UNICODE and (declared := _PAGE_CHARSET.match(data)):
-        charset = declared[1].decode().lower()
-        if (_as_declared(data, charset) or "").lstrip().startswith("<"):
-            charset = _SUPERSETS.get(charset, charset)
-            return charset, charset
-    rivals = (guess["encoding"] for guess in guesses if guess["confidence"] > _DOUBT * best["confidence"])
-    return encoding, next(rivals, None) or encoding
+    best = max(scores, key=scores.__getitem__)
+    if best in _UNICODE or sample.isascii():
+        return [best]
+    if declared := _page_charset(data):
+        return [declared]
+    text = sample.decode(best, "replace")
+    rivals = [name for name in scores if sample.decode(name, "replace") != text]
+    rival = max(rivals, key=scores.__getitem__, default="another")
+    is_usual = any(name in scores and name not in rivals for name in _USUAL)
+    lead = (scores[best] - scores.get(rival, 0)) * sqrt(sum(byte > 127 for byte in sample))
+    return [best] if lead > (_USUAL_LEAD if is_usual else _OTHER_LEAD) else [best, rival]
+
+
+def _page_charset(data: bytes) -> str | None:
+    """Return the charset that an HTML or XML page declares, if the page can be read in it."""
+    declared = _PAGE_CHARSET.match(data)
+    charset = declared[1].decode().lower() if declared else None
+    if charset and (_as_declared(data, charset) or "").lstrip().startswith("<"):
+        return _SUPERSETS.get(charset, charset)
+    return None
 
 
 def _sample(data: bytes) -> bytes:
