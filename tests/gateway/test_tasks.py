@@ -180,3 +180,12 @@ async def test_only_the_oldest_finished_tasks_of_a_caller_over_its_share_are_del
             await store.save(id, OWNER, StoredTask("owner", {"result": "x" * size * MIB}), finished=True)
         kept = [id for id in ("another's", "running", *sizes) if await store.load(id)]
     assert kept == ["another's", "running", "third", "fourth", "fifth"]
+
+
+async def test_many_small_tasks_never_take_a_caller_over_its_share(tmp_path):
+    async with Bus.from_config({"servers": {}}, state=tmp_path) as bus:
+        store = DatabaseTaskStore(bus.node.store)
+        await store.save("large", OWNER, StoredTask("owner", {"result": "x" * 126 * MIB}), finished=True)
+        for number in range(64):  # Each counts as 32 KiB, so the last one would pass 128 MiB.
+            await store.save(str(number), OWNER, StoredTask("owner", {}), finished=True)
+        assert await store.load("0") and not await store.load("large")

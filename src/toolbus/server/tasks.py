@@ -41,6 +41,7 @@ class Tasks:
         self._running: dict[str, TaskCall] = {}  # A task stays here until its end has been stored.
         self._shares = Shares(MAX_RUNNING)
         self._syncing = TaskSet()
+        self._next_collection = 0.0
         self._interrupted: list[TaskCall] = []
         # Each gets the id of a task that was cancelled while no process ran it, and ends what that task has left.
         self.on_abandoned_cancel: list[Callable[[str, Caller], Awaitable[None]]] = []
@@ -151,7 +152,10 @@ class Tasks:
                 await asyncio.sleep(_SYNC_INTERVAL * 4)
 
     async def _sync(self) -> None:
-        messages = await self._store.collect(list(self._running))
+        messages = {}
+        if time.monotonic() >= self._next_collection:  # The end of each task also leads here.
+            self._next_collection = time.monotonic() + _SYNC_INTERVAL / 2
+            messages = await self._store.collect(list(self._running))
         calls = list(self._running.values())
         for call in calls:
             _deliver(call, {"cancel": True} if call.is_overdue else messages.get(call.id, {}))
