@@ -1,5 +1,6 @@
 """A stored result as JSON text. Only the parts that a page needs are parsed, so a page of a large result is cheap."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -14,6 +15,7 @@ from toolbus.protocol.results import Result
 
 Parts = list[Raw] | dict[str, Raw]
 _split = msgspec.json.Decoder(Parts).decode
+_START_OF_PARTS = re.compile(rb"\s*[\[{]")
 
 
 def is_paged(block: JsonObject) -> bool:
@@ -31,6 +33,10 @@ def _text_of(block: JsonObject) -> str:
 class Document:
     data: bytes  # JSON: the structured content, or else the text if that is JSON, or else the text as a string.
     text: bytes | None = None  # JSON: the text as a string, if `data` is structured content that differs from it.
+
+    @property
+    def size(self) -> int:
+        return len(self.data) + len(self.text or b"")
 
     @classmethod
     def of_result(cls, result: JsonObject, limit: int) -> Self | None:
@@ -54,14 +60,18 @@ def _only_wraps(structured: Any, text: str) -> bool:
 def _compact_json(text: bytes) -> bytes | None:
     """Return a JSON array or object without its white space, or None for any other text."""
     with suppress(ValueError, RecursionError):
-        _split(text)
-        return msgspec.json.format(text, indent=-1)
+        if _START_OF_PARTS.match(text):
+            return msgspec.json.format(text, indent=-1)
     return None
 
 
 def parts_of(value: Raw) -> Parts | None:
     """Return an array's items or an object's members, not yet parsed. Return None for any other value."""
     return _split(value) if memoryview(value)[0] in b"[{" else None
+
+
+def is_object(value: Raw) -> bool:
+    return memoryview(value)[0] == ord("{")
 
 
 def parsed(value: Raw) -> Any:

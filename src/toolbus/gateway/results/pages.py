@@ -1,14 +1,14 @@
 """Pages of a stored result: reading on, searching, and picking fields."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Self
 
 from msgspec import Raw
 
-from toolbus.gateway.results.document import Document, Parts, child_path, parsed, parts_of, value_at
+from toolbus.gateway.results.document import Document, Parts, child_path, is_object, parsed, parts_of, value_at
 from toolbus.gateway.results.shape import shape_of
 from toolbus.protocol.errors import ToolError, did_you_mean
 from toolbus.protocol.json import JsonObject, encode
@@ -93,7 +93,7 @@ def _main_part(root: Raw) -> tuple[str, Raw, dict[str, Raw]]:
     value = root
     others: dict[str, Raw] = {}
     for _ in range(_MAX_DEPTH):
-        members = parts_of(value)
+        members = parts_of(value) if is_object(value) else None
         if not isinstance(members, dict) or not members:
             break
         largest, member = max(members.items(), key=lambda pair: len(pair[1]))
@@ -148,23 +148,23 @@ def _take(items: Iterable[Any], query: Query, size: int) -> list[Any]:
 def _page_of_parts(parts: Parts, path: str, query: Query, size: int) -> JsonObject:
     """An object is read like a list of its members. `offset` and `total` count the parts that match the search."""
     is_list = isinstance(parts, list)
-    keyed: list[tuple[Any, Raw]] = list(enumerate(parts) if isinstance(parts, list) else parts.items())
+    keys: Sequence[Any] = range(len(parts)) if is_list else list(parts)
     if query.fields and isinstance(parts, dict) and _names_members(query.fields, parts):
-        keyed = [(key, value) for key, value in keyed if key in query.fields]
+        keys = [key for key in keys if key in query.fields]
         fields: tuple[str, ...] = ()
     else:
         fields = query.fields
-        _require_fields(fields, [value for _, value in keyed])
+        _require_fields(fields, parts if isinstance(parts, list) else list(parts.values()))
     if query.search:
         # Both sides are written by the same encoder, so an escape in the stored text hides no match.
         wanted = encode(query.search).decode()[1:-1].casefold()
-        keyed = [pair for pair in keyed if wanted in _searchable(pair[1], "" if is_list else pair[0])]
-    shown = ((key, _shown(value, child_path(path, key), fields, size)) for key, value in keyed[query.offset :])
+        keys = [key for key in keys if wanted in _searchable(parts[key], "" if is_list else key)]
+    shown = ((key, _shown(parts[key], child_path(path, key), fields, size)) for key in keys[query.offset :])
     if is_list:
         items: Any = _take((value for _, value in shown), query, size)
     else:
         items = dict(_take(shown, query, size))
-    return _position(query.offset, len(items), len(keyed)) | {"items": items}
+    return _position(query.offset, len(items), len(keys)) | {"items": items}
 
 
 def _names_members(fields: tuple[str, ...], members: dict[str, Raw]) -> bool:

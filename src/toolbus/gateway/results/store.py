@@ -3,6 +3,9 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 import sqlalchemy as sa
 
@@ -22,6 +25,23 @@ MAX_BYTES = 2**30
 _SMALLEST_COUNTED = 64 * 2**10  # This also limits the number of rows.
 _NOT_STORED = "The call was made, but the rest of its result could not be stored."
 PAGE_KEY = "toolbus/page"  # In `_meta`: the handle of the result that this page stands for.
+_QUICK = 2**16  # Bytes of a result that is paged on the event loop. A thread would take longer than the work.
+
+# Building a statement takes longer than running it.
+_SELECT = sa.select(results.c.data, results.c.text, results.c.page_size).where(
+    results.c.handle == sa.bindparam("handle"),
+    results.c.user == sa.bindparam("user"),
+    results.c.expires > sa.bindparam("now"),
+)
+_INSERT = results.insert()
+_DELETE_EXPIRED = results.delete().where(results.c.expires <= sa.bindparam("now"))
+_TOTALS = sa.select(results.c.account, sa.func.sum(results.c.size)).group_by(results.c.account)
+
+T = TypeVar("T")
+
+
+async def _compute(work: Callable[[], T], size: int) -> T:
+    return work() if size <= _QUICK else await asyncio.to_thread(work)
 
 
 class ResultStore:
@@ -33,13 +53,14 @@ class ResultStore:
 
         Give it a result that has passed the pipeline, so that what is stored is already masked.
         """
-        if len(encode(result)) <= limit:
+        size = len(encode(result))
+        if size <= limit:
             return result
-        document = await asyncio.to_thread(Document.of_result, result, limit)
+        document = await _compute(partial(Document.of_result, result, limit), size)
         if document is None:
             return result
         handle = f"r{secrets.token_hex(6)}"
-        page = await asyncio.to_thread(first_page, document, handle, limit)
+        page = await _compute(partial(first_page, document, handle, limit), size)
         try:
             await self._save(handle, document, limit, caller)
         except StoreError as error:  # An error result would make the model repeat a call that has succeeded.
@@ -57,38 +78,37 @@ class ResultStore:
     async def read(self, arguments: JsonObject, limit: int, caller: Caller) -> JsonObject:
         """Return a page that fits `limit` and the result's own limit. `arguments` must fit `READ_RESULT`."""
         document, own_limit = await self._load(arguments["handle"], caller)
-        return await asyncio.to_thread(read_page, document, Query.of_arguments(arguments), min(limit, own_limit))
+        read = partial(read_page, document, Query.of_arguments(arguments), min(limit, own_limit))
+        # Each field is looked for in each item, which takes long even in a small result.
+        return await (asyncio.to_thread(read) if arguments.get("fields") else _compute(read, document.size))
 
     async def _load(self, handle: str, caller: Caller) -> tuple[Document, int]:
-        is_readable = (results.c.user == caller.user) & (results.c.expires > time.time())
-        query = sa.select(results).where(results.c.handle == handle, is_readable)
-        rows = await self._store.rows(query)
-        if not rows:
+        wanted = {"handle": handle, "user": caller.user, "now": time.time()}
+        row = await self._store.read(lambda connection: connection.execute(_SELECT, wanted).first())
+        if row is None:
             raise ToolError(
                 f"You have no stored result {handle!r}. A result is kept for an hour, or until newer ones need its "
                 "space. Call the tool again, if that is safe.",
                 outcome=Outcome.NOT_FOUND,
             )
-        return Document(rows[0].data, rows[0].text), rows[0].page_size
+        return Document(row.data, row.text), row.page_size
 
     async def _save(self, handle: str, document: Document, limit: int, caller: Caller) -> None:
-        size = max(len(document.data) + len(document.text or b""), _SMALLEST_COUNTED)
+        size = max(document.size, _SMALLEST_COUNTED)
         row = {"handle": handle, "user": caller.user, "account": caller.account, "size": size, "page_size": limit}
 
         def work(connection: sa.Connection) -> None:
             now = time.time()
-            connection.execute(results.delete().where(results.c.expires <= now))
+            connection.execute(_DELETE_EXPIRED, {"now": now})
             _make_room(connection, caller.account, size)
-            insert = results.insert().values(**row, expires=now + KEEP, data=document.data, text=document.text)
-            connection.execute(insert)
+            connection.execute(_INSERT, row | {"expires": now + KEEP, "data": document.data, "text": document.text})
 
         await self._store.write_for(caller, work)
 
 
 def _make_room(connection: sa.Connection, account: str, size: int) -> None:
     """Delete the caller's oldest results while it is over its share, and then those of whoever holds the most."""
-    totals = sa.select(results.c.account, sa.func.sum(results.c.size)).group_by(results.c.account)
-    held = {name: int(total) for name, total in connection.execute(totals)}
+    held = {name: int(total) for name, total in connection.execute(_TOTALS)}
     while held.get(account) and held[account] + size > MAX_BYTES_PER_CALLER:
         _delete_oldest(connection, account, held)
     while held and sum(held.values()) + size > MAX_BYTES:
