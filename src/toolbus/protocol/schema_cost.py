@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import chain
 from typing import Any
 
 from toolbus.protocol.json import JsonObject, encode
@@ -16,11 +17,12 @@ from toolbus.protocol.json import JsonObject, encode
 BACKTRACKS = 1000  # The estimates hold for a validator that gives up on a pattern after this many steps.
 DEPTH = 12  # How many levels of a value are estimated.
 _MOST_SUBSCHEMAS = 4000
-_MOST_NODES = 20_000
+_MOST_NODES = 150_000
 _LARGEST_SCHEMA = 200_000  # Bytes.
 _KEYWORD = 30  # The time that one keyword takes on one node.
 _COMPARISON = 1000  # The time that `uniqueItems` takes on two nodes whose hashes are equal.
 
+_PLAIN = (str, float, bool, type(None))  # Each value of these types is one node.
 _ON_THE_SAME_VALUE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
 _UNEVALUATED = ("unevaluatedProperties", "unevaluatedItems")
 _ON_MEMBERS = (
@@ -53,16 +55,17 @@ class Size:
         level = [value]
         while level:
             below: list[Any] = []
-            for each in level:
-                if isinstance(each, dict | list):
-                    nodes += len(each)
+            for kind in set(map(type, level)).difference(_PLAIN):
+                values: list[Any] = [each for each in level if type(each) is kind]
+                if issubclass(kind, dict | list):
+                    nodes += sum(map(len, values))
                     if nodes > _MOST_NODES:
                         return Size.of_length(length)
-                    below.extend(each.values() if isinstance(each, dict) else each)
-                elif isinstance(each, Decimal):  # Each keyword reads all the digits of a long number.
-                    nodes += len(str(each))
-                elif isinstance(each, int):
-                    nodes += each.bit_length() // 16
+                    below.extend(chain.from_iterable(map(dict.values, values) if issubclass(kind, dict) else values))
+                elif issubclass(kind, Decimal):  # Each keyword reads all the digits of a long number.
+                    nodes += sum(map(len, map(str, values)))
+                elif issubclass(kind, int):
+                    nodes += sum(map(int.bit_length, values)) // 16
             level = below
             depth += 1
         return Size(nodes, length, depth)

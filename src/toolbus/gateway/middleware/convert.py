@@ -5,9 +5,10 @@ so what is checked is what the server gets. Only a value of a type that the sche
 """
 
 import re
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from types import NoneType
+from typing import Any
 
 from toolbus.catalog.entry import entry_of
 from toolbus.catalog.schema_types import branches_of, json_type, types_of
@@ -26,6 +27,13 @@ _BOOLEANS = dict.fromkeys(_TRUE_WORDS, True) | dict.fromkeys(_FALSE_WORDS, False
 _INTEGER = re.compile(r"([+-]?[0-9](?:_?[0-9]){0,99})(\.0*)?")
 _DECIMAL = re.compile(r"[+-]?([0-9]{1,100}(\.[0-9]{0,100})?|\.[0-9]{1,100})([eE][+-]?[0-9]{1,2})?")
 _NUMERIC = {"integer", "number"}
+_SCALAR_TYPES: dict[str, list[type]] = {
+    "string": [str],
+    "integer": [int],
+    "number": [int, float],
+    "boolean": [bool],
+    "null": [NoneType],
+}
 
 
 def convert(request: Request, ctx: RequestContext, call_next: Handler) -> Awaitable[JsonObject]:
@@ -41,16 +49,22 @@ def convert(request: Request, ctx: RequestContext, call_next: Handler) -> Awaita
 
 
 def converted_arguments(arguments: JsonObject, schema: JsonObject) -> JsonObject:
-    converted: JsonObject = _Conversion(schema).convert(arguments, [schema], depth=0)
+    conversion = _Conversion(schema)
+    converted: JsonObject = conversion.convert(arguments, conversion.allowed_by([schema]), depth=0)
     return converted
 
 
-class _Allowed(NamedTuple):
+class _Allowed:
     """What some schemas allow for one value."""
 
-    branches: list[JsonObject]
-    types: set[str]
-    is_anything: bool
+    def __init__(self, branches: list[JsonObject]) -> None:
+        self.branches = branches
+        self.types = types_of(branches)
+        self.is_anything = not branches or any(not branch.keys() - {"title", "description"} for branch in branches)
+        self.leading_items = max((len(_leading_items(branch)) for branch in branches), default=0)
+        # The types of the values that need no conversion, and have no parts that may need one.
+        self.final_types = {kind for name in self.types or _SCALAR_TYPES for kind in _SCALAR_TYPES.get(name, ())}
+        self.parts: dict[str | int, _Allowed] = {}  # By the name of a member, or the index of an item.
 
 
 class _Conversion:
@@ -60,49 +74,53 @@ class _Conversion:
         self._root = root
         self._steps_left = _MAX_STEPS
         self._text_left = _MAX_TEXT
-        self._known: dict[tuple[int, ...], _Allowed] = {}  # By the schemas' ids. The items of a list share theirs.
+        self._known: dict[tuple[int, ...], _Allowed] = {}  # By the schemas' ids.
 
-    def _allowed_by(self, schemas: list[Any]) -> _Allowed:
+    def allowed_by(self, schemas: list[Any]) -> _Allowed:
         key = tuple(map(id, schemas))
         if key not in self._known:
-            branches = branches_of(schemas, self._root)
-            is_anything = not branches or any(not branch.keys() - {"title", "description"} for branch in branches)
-            self._known[key] = _Allowed(branches, types_of(branches), is_anything)
+            self._known[key] = _Allowed(branches_of(schemas, self._root))
+            self._steps_left -= 5 * len(self._known[key].branches)
         return self._known[key]
 
-    def convert(self, value: Any, schemas: list[Any], depth: int) -> Any:
-        if self._steps_left <= 0 or depth > _MAX_DEPTH:
+    def _allowed_for_part(self, whole: _Allowed, key: str | int, schema_of: Callable[..., Any]) -> _Allowed:
+        schemas = [schema_of(branch, key) for branch in whole.branches]
+        self._steps_left -= len(schemas)
+        whole.parts[key] = self.allowed_by(schemas)
+        return whole.parts[key]
+
+    def convert(self, value: Any, allowed: _Allowed, depth: int) -> Any:
+        if allowed.is_anything or depth > _MAX_DEPTH:
             return value
-        branches, types, is_anything = self._allowed_by(schemas)
-        self._steps_left -= 5 * len(branches) + 1
-        if is_anything:
-            return value
-        if types and not _is_allowed(value, types):
-            value = self._converted(value, types)
+        if allowed.types and not _is_allowed(value, allowed.types):
+            value = self._converted(value, allowed.types)
         if type(value) is dict:
-            return self._convert_members(value, branches, depth)
+            return self._convert_members(value, allowed, depth)
         if type(value) is list:
-            return self._convert_items(value, branches, depth)
+            return self._convert_items(value, allowed, depth)
         return value
 
-    def _convert_members(self, members: JsonObject, branches: list[JsonObject], depth: int) -> JsonObject:
+    def _convert_members(self, members: JsonObject, whole: _Allowed, depth: int) -> JsonObject:
         converted = dict(members)
         for name, value in members.items():
+            self._steps_left -= 1
             if self._steps_left <= 0:
                 break
-            schemas = [_schema_of_member(branch, name) for branch in branches]
-            self._steps_left -= len(schemas)
-            converted[name] = self.convert(value, schemas, depth + 1)
+            allowed = whole.parts.get(name) or self._allowed_for_part(whole, name, _schema_of_member)
+            if type(value) not in allowed.final_types:
+                converted[name] = self.convert(value, allowed, depth + 1)
         return converted
 
-    def _convert_items(self, items: list[Any], branches: list[JsonObject], depth: int) -> list[Any]:
+    def _convert_items(self, items: list[Any], whole: _Allowed, depth: int) -> list[Any]:
         converted = list(items)
         for index, value in enumerate(items):
+            self._steps_left -= 1
             if self._steps_left <= 0:
                 break
-            schemas = [_schema_of_item(branch, index) for branch in branches]
-            self._steps_left -= len(schemas)
-            converted[index] = self.convert(value, schemas, depth + 1)
+            key = min(index, whole.leading_items)  # All the items after the leading ones have the same schemas.
+            allowed = whole.parts.get(key) or self._allowed_for_part(whole, key, _schema_of_item)
+            if type(value) not in allowed.final_types:
+                converted[index] = self.convert(value, allowed, depth + 1)
         return converted
 
     def _converted(self, value: Any, types: set[str]) -> Any:
@@ -142,8 +160,11 @@ def _schema_of_member(branch: JsonObject, name: str) -> Any:
 
 
 def _schema_of_item(branch: JsonObject, index: int) -> Any:
+    leading = _leading_items(branch)
+    return leading[index] if index < len(leading) else branch.get("items")
+
+
+def _leading_items(branch: JsonObject) -> list[Any]:
     items = branch.get("items")
     leading = items if isinstance(items, list) else branch.get("prefixItems")  # Draft 7 writes a tuple under `items`.
-    if isinstance(leading, list) and index < len(leading):
-        return leading[index]
-    return items
+    return leading if isinstance(leading, list) else []
