@@ -3,16 +3,20 @@
 import asyncio
 import base64
 import copy
+import json
 
 import pytest
 from aiohttp import web
 from conformance.client import sign_in
+from gateway.rig import legacy, modern, served, shake_hands
+from gateway.rig import web as web_client
 from support import free_port
 from upstreams.oauth.provider import CLIENT_ID, CLIENT_SECRET, Provider
 from upstreams.openapi.rig import bus_for, fields, operation, specification
 
 from toolbus import McpError
 from toolbus.protocol.endpoint import Caller
+from toolbus.protocol.json import decode
 
 PROMISED = {"200": {"content": {"application/json": {"schema": fields(id={"type": "integer"})}}}}
 THINGS = specification(
@@ -135,3 +139,23 @@ async def test_a_sign_in_works_for_an_api_that_publishes_no_oauth_metadata(api, 
             for _ in range(2):
                 assert (await bus.call("api:post")).text in ("the bus [hidden]", "olga [hidden]")
                 issuer.access.clear()
+
+
+async def test_a_client_gets_the_same_json_as_the_library_in_both_eras(api, tmp_path):
+    bodies = {
+        b'{\n "price": 0.1234567890123456789012,\n "name": "a b"\n}': '{"price":0.1234567890123456789012,"name":"a b"}',
+        b'\xef\xbb\xbf [ {"a": 1} ]': '[{"a":1}]',
+        rb'{"name": "\u9000\u6b3e \ud83d", "path": "a\/b"}': '{"name":"退款 \ufffd","path":"a/b"}',
+    }
+    (tmp_path / "api.json").write_text(json.dumps(THINGS))
+    async with served(api={"openapi": str(tmp_path / "api.json"), "url": api.url}) as bus, web_client(bus) as client:
+        await shake_hands(client)
+        for body, compact in bodies.items():
+            api.answer = lambda request, body=body: web.Response(body=body, content_type="application/json")
+            value = decode(compact.encode())
+            result = await bus.call("api:get")
+            assert (result.text, result.data) == (compact, value)
+            for era, structured in ((modern, value), (legacy, value if isinstance(value, dict) else {"result": value})):
+                reply = await client.post("/mcp", **era("tools/call", name="api__get"))
+                result = decode(reply.content)["result"]
+                assert (result["content"][0]["text"], result["structuredContent"]) == (compact, structured)

@@ -126,7 +126,9 @@ class ApiConnection:
 
     async def handle(self, request: Request, ctx: RequestContext) -> JsonObject:
         if request.method == TOOLS_CALL:
-            return await self._call(request.params["name"], object_param(request.params, "arguments"))
+            return await self._call(
+                request.params["name"], object_param(request.params, "arguments"), request.is_relayed
+            )
         if request.method == TOOL.method:
             return await self._list()
         raise no_such_method(request.method)
@@ -140,7 +142,7 @@ class ApiConnection:
         self._was_listed = True
         return {"tools": [operation.tool for operation in self._api.operations.values()]}
 
-    async def _call(self, name: str, arguments: JsonObject) -> JsonObject:
+    async def _call(self, name: str, arguments: JsonObject, is_relayed: bool) -> JsonObject:
         operation = self._api.operations.get(name)
         if operation is None:
             raise not_found("tool", name, self._api.operations)
@@ -157,7 +159,9 @@ class ApiConnection:
         is_finished_write = reply.status == _SEE_OTHER and operation.method not in READS
         if reply.status < 300 or reply.status == _NOT_MODIFIED or is_finished_write:
             uri = origin(str(self._base)) + path
-            return reply.as_result(uri) if len(reply.body) <= _QUICK else await asyncio.to_thread(reply.as_result, uri)
+            if len(reply.body) <= _QUICK:
+                return reply.as_result(uri, is_relayed)
+            return await asyncio.to_thread(reply.as_result, uri, is_relayed)
         result = error_result(reply.as_error_text() + self._advice(reply))
         return result | {"_meta": {SERVER_FAILED: True}} if reply.status >= 500 else result
 

@@ -2,11 +2,14 @@
 
 import base64
 import re
+from codecs import BOM_UTF8
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from email.message import Message
 from http.client import responses
+
+import msgspec
 
 from toolbus.client.memory_limit import too_costly
 from toolbus.protocol.json import JsonObject, decode, encode
@@ -15,6 +18,8 @@ from toolbus.protocol.results import MORE_PAGES, error_result, text_result
 MAX_REPLY = 32 * 2**20
 _MAX_ERROR_TEXT = 20_000
 _TEXT_TYPES = re.compile(r"text/.*|.*[/+-](json|xml|yaml|ndjson|javascript)")
+_START_OF_OBJECT_OR_ARRAY = re.compile(rb"\s*[{\[]")
+_ESCAPE = re.compile(rb"\\[u/]")  # A model reads these less well than the characters that they stand for.
 _ERROR_HEADERS = re.compile(r"location|retry-after")
 _RESULT_HEADERS = re.compile(r"(content-|operation-)?location|etag|allow|last-modified|content-type")
 _PAGE_HEADERS = re.compile(r"link|x-total(-count|-pages)?|x-next-(page|cursor)")
@@ -50,27 +55,32 @@ class Reply:
         except LookupError:  # The API names a character set that does not exist.
             return self.body.decode(errors=errors)
 
+    def _as_utf8(self, text: str) -> bytes:
+        """`text` is the body's. Most bodies need not be encoded again."""
+        is_utf8 = self._content_type.get_content_charset("utf-8") == "utf-8"
+        return self.body.removeprefix(BOM_UTF8) if is_utf8 else text.encode()
+
     def as_error_text(self) -> str:
         text = self._text("replace").strip()
         if len(text) > _MAX_ERROR_TEXT:
             text = f"{text[:_MAX_ERROR_TEXT]}\n(The rest of its {len(text):,} characters is left out.)"
         return "\n".join([self.status_line, *self._header_lines(_ERROR_HEADERS), text]).rstrip()
 
-    def as_result(self, uri: str) -> JsonObject:
-        """`uri` names the reply if it is a file."""
+    def as_result(self, uri: str, is_relayed: bool) -> JsonObject:
+        """`uri` names the reply if it is a file. `is_relayed` is as in `Request`."""
         if len(self.body) > MAX_REPLY:
             problem = f"The request succeeded, but its reply is over {MAX_REPLY >> 20} MB and is not delivered"
             return error_result(f"{self.status_line}\n{problem}. Ask for less.")
         if not self.body or self.status >= 300:
             return text_result("\n".join([self.status_line, *self._header_lines(_RESULT_HEADERS)]))
-        result = self._content(uri)
+        result = self._content(uri, is_relayed)
         if self._has_next_page:
             note = "\n".join(["There are more pages.", *self._header_lines(_PAGE_HEADERS)])
             result["content"].append({"type": "text", "text": note})
             result["_meta"] = {MORE_PAGES: True}
         return result
 
-    def _content(self, uri: str) -> JsonObject:
+    def _content(self, uri: str, is_relayed: bool) -> JsonObject:
         media_type = self._content_type.get_content_type()
         kind = media_type.partition("/")[0]
         if kind in ("image", "audio") and not media_type.endswith("+xml"):
@@ -78,15 +88,23 @@ class Reply:
         with suppress(UnicodeDecodeError):
             text = self._text("strict")
             if _TEXT_TYPES.fullmatch(media_type) or "\0" not in text:
-                return _json_or_text(text) if media_type.endswith("json") else text_result(text)
+                is_json = media_type.endswith("json")
+                result = _json_result(self._as_utf8(text), is_relayed) if is_json else None
+                return result or text_result(text)
         file = {"uri": uri, "mimeType": media_type, "blob": base64.b64encode(self.body).decode()}
         return {"content": [{"type": "resource", "resource": file}]}
 
 
-def _json_or_text(text: str) -> JsonObject:
-    data = text.encode()
-    with suppress(ValueError):
-        value = None if too_costly(data) else decode(data)
-        if isinstance(value, dict | list):
-            return text_result(encode(value).decode()) | {"structuredContent": value}
-    return text_result(text)
+def _json_result(data: bytes, is_relayed: bool) -> JsonObject | None:
+    """Return None unless the data is a JSON object or array."""
+    if not _START_OF_OBJECT_OR_ARRAY.match(data) or too_costly(data):
+        return None
+    with suppress(ValueError, RecursionError):
+        if is_relayed and not _ESCAPE.search(data):
+            compact = msgspec.json.format(data, indent=-1)
+            is_object = compact.startswith(b"{")  # Only an object may be left unparsed.
+            structured = msgspec.Raw(compact) if is_object else decode(compact)
+            return text_result(compact.decode()) | {"structuredContent": structured}
+        value = decode(data)
+        return text_result(encode(value).decode()) | {"structuredContent": value}
+    return None
