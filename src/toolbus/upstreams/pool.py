@@ -116,9 +116,12 @@ class Pool:
         """Wait for the servers whose listings are unknown, except any that shows no sign of coming up."""
         self.warm()
         wanted = self.servers if names is None else {name: self.servers[name] for name in names}
+        unknown = [each for each in wanted.values() if each not in self.published]
+        if not unknown:
+            return
         with suppress(TimeoutError):
             async with asyncio.timeout(_LONGEST_WAIT):
-                for upstream in [each for each in wanted.values() if each not in self.published]:
+                for upstream in unknown:
                     await upstream.settled()
 
     async def recheck(self, name: str, timeout: float | None = 10) -> None:

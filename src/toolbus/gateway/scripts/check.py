@@ -170,6 +170,8 @@ def _unknown_key(key: str, expected: Type, candidates: list[str]) -> str | None:
 
 def _misspelled_result_keys(script: Script) -> Iterator[_Problem]:
     reads = [node for node in script.nodes if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load)]
+    if not reads:
+        return
     # A key that the script also tests for, or assigns to, may be there although the schema does not name it.
     mentions = Counter(map(text_of, script.nodes)) - Counter(text_of(node.slice) for node in reads)
     for node in reads:

@@ -6,12 +6,13 @@ they can be cancelled. When all remaining calls must wait, the interpreter's sta
 
 import asyncio
 import re
+from contextlib import AsyncExitStack
 from typing import Any
 
 import pydantic_monty as monty
 from msgspec import Raw
 
-from toolbus._util.task_set import spawn
+from toolbus._util.task_set import TaskSet, spawn
 from toolbus.gateway.results.shape import shape_of
 from toolbus.gateway.scripts.check import CheckFailed, check_script
 from toolbus.gateway.scripts.program import HOST_FUNCTION, Program
@@ -68,7 +69,7 @@ class Execution:
         self._latest: dict[str, Any] = {}  # The latest results, by tool.
         self._last_calls: dict[str, int] = {}  # The number of the last call for each list.
 
-    async def run(self, pool: monty.AsyncMonty, code: str, inputs: JsonObject) -> ScriptResult:
+    async def run(self, pool: monty.AsyncMonty, background: TaskSet, code: str, inputs: JsonObject) -> ScriptResult:
         settings = self._settings
         program = Program(code)
         limits: monty.ResourceLimits = {
@@ -78,8 +79,12 @@ class Execution:
         }
         try:
             async with asyncio.timeout(settings.timeout):
-                async with pool.checkout(limits=limits, os_policy={"sleep": "call_host"}) as session:
-                    return await self._drive(await self._start(session, code, program, inputs))
+                async with AsyncExitStack() as stack:
+                    checkout = pool.checkout(limits=limits, os_policy={"sleep": "call_host"})
+                    session = await stack.enter_async_context(checkout)
+                    result = await self._drive(await self._start(session, code, program, inputs), program)
+                    background.start(stack.pop_all().aclose())  # The result need not wait while the worker is reset.
+                    return result
         except TimeoutError:
             error = f"The script was stopped after {settings.timeout:g} s, which is its time limit."
         except (_Stopped, CheckFailed) as stop:
@@ -108,10 +113,10 @@ class Execution:
             await session.feed_run(preparation)
         return await session.feed_start(text, inputs=inputs, print_callback=self._printed)
 
-    async def _drive(self, state: monty.AsyncSnapshot) -> ScriptResult:
+    async def _drive(self, state: monty.AsyncSnapshot, program: Program) -> ScriptResult:
         while not isinstance(state, monty.MontyComplete):
             if isinstance(state, monty.AsyncFunctionSnapshot):
-                state = await self._answer(state)
+                state = await self._answer(state, program)
             elif isinstance(state, monty.AsyncNameLookupSnapshot):
                 state = await state.resume_auto()
             elif results := await self._next_results():
@@ -124,7 +129,7 @@ class Execution:
         except ValueError as error:
             raise _Stopped(f"The script ran to its end, but its result cannot be returned: {error}.") from None
 
-    async def _answer(self, state: monty.AsyncFunctionSnapshot) -> monty.AsyncSnapshot:
+    async def _answer(self, state: monty.AsyncFunctionSnapshot, program: Program) -> monty.AsyncSnapshot:
         if state.function_name == "asyncio.sleep":
             if len(self._tasks) >= self._settings.calls + _MAX_SLEEPS:
                 raise _Stopped("The script was stopped, because too many of its tasks sleep at the same time.")
@@ -139,6 +144,10 @@ class Execution:
             await self._add_call(state.call_id, *state.args)
         except (TypeError, ValueError) as error:
             return await state.resume({"exception": TypeError(str(error))})
+        # A result in place of a future saves one exchange with the worker.
+        is_only_call = program.is_sequential and len(self._progress.unanswered) == 1 and not self._tasks
+        if is_only_call and (results := await self._next_results()):
+            return await state.resume(results[state.call_id])
         return await state.resume(_FUTURE)
 
     async def _add_call(self, id: int, name: Any, arguments: Any) -> None:

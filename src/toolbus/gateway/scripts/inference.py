@@ -7,7 +7,7 @@ builds its arguments in a variable, or loops over dicts whose values have differ
 import ast
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -100,6 +100,11 @@ def schema_type(schema: Any) -> Type:
     return Type([schema], schema) if isinstance(schema, dict) else UNKNOWN
 
 
+@cache
+def _named_type(name: str) -> Type:
+    return schema_type({"type": name})
+
+
 def arguments_type(entry: Entry) -> Type:
     """With an override, callers know another schema than the server's."""
     if entry not in _arguments_types:
@@ -165,9 +170,9 @@ class Script:
         if depth > _MAX_ALIASES:
             return UNKNOWN
         if isinstance(node, ast.Constant):
-            return schema_type({"type": json_type(node.value)})
+            return _named_type(json_type(node.value))
         if type(node) in _TYPE_OF_NODE:
-            return schema_type({"type": _TYPE_OF_NODE[type(node)]})
+            return _named_type(_TYPE_OF_NODE[type(node)])
         if isinstance(node, ast.Name) and node.id in self._iterables:
             return self.type_of(self._iterables[node.id], depth + 1).item()
         if isinstance(node, ast.Subscript):
@@ -177,7 +182,7 @@ class Script:
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
             name = node.func.id
             if name in _TYPE_OF_BUILTIN and name not in self.bindings:
-                return schema_type({"type": _TYPE_OF_BUILTIN[name]})
+                return _named_type(_TYPE_OF_BUILTIN[name])
         return UNKNOWN
 
     def _type_of_part(self, whole: Type, index: ast.expr) -> Type:

@@ -42,8 +42,8 @@ def _packed(value, len=len, list=list, type=type):
 _CALLS = f"""
 def call_tool(name, arguments=None):
     return _receive({HOST_FUNCTION}(name, {{}} if arguments is None else _packed(arguments)))
-async def _receive(answer):
-    is_json, value = await answer
+async def _receive(answer, tuple=tuple, type=type):
+    is_json, value = answer if type(answer) is tuple else await answer
     return _json.loads(value) if is_json else value
 """
 # Monty's own `gather` has no `return_exceptions`.
@@ -64,6 +64,9 @@ class Program:
     def __init__(self, code: str) -> None:
         self._lines = code.encode(errors="replace").splitlines()  # Only bytes are split where Python splits them.
         self._has_gather = "return_exceptions" in code
+        awaits_each_call = code.count(CALL_TOOL) == code.count(f"await {CALL_TOOL}(")
+        # Such a script has nothing else to do while a call runs.
+        self.is_sequential = awaits_each_call and "asyncio" not in code and "gather" not in code
         self.modules = set(_MODULE_USE.findall(code))  # They need no import.
         imports = ", ".join(["import json as _json", *sorted(self.modules)])
         self.prelude = imports + _BASICS + (_CALLS if CALL_TOOL in code else "") + (_GATHER if self._has_gather else "")

@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from toolbus._util.task_set import TaskSet
 from toolbus.gateway.scripts.settings import ScriptSettings
 from toolbus.gateway.scripts.state import CallTool, FindTool, Progress, ScriptResult
 from toolbus.protocol.endpoint import Caller
@@ -28,6 +29,7 @@ class ScriptRunner:
         )
         self._pool: AsyncMonty | None = None
         self._starting = asyncio.Lock()
+        self._resetting = TaskSet()  # The workers that are on their way back to the pool.
         self._stack = AsyncExitStack()
 
     async def run(
@@ -52,7 +54,7 @@ class ScriptRunner:
             await self._limiter.wait(caller, _MAX_WAIT)
         try:
             execution = Execution(self.settings, caller, find, call, progress or Progress())
-            return await execution.run(pool, code, inputs or {})
+            return await execution.run(pool, self._resetting, code, inputs or {})
         finally:
             self._limiter.release(caller)
 
@@ -66,4 +68,5 @@ class ScriptRunner:
             return self._pool
 
     async def close(self) -> None:
+        await asyncio.gather(*self._resetting, return_exceptions=True)
         await self._stack.aclose()

@@ -102,8 +102,10 @@ class View:
         own_ctx = replace(ctx, headers=None)
 
         async def answer(request: Request, _: RequestContext) -> JsonObject:
-            arguments = converted_arguments(object_param(request.params, "arguments"), tool.definition["inputSchema"])
-            await tool.schema.check_arguments(tool.definition["name"], arguments, ctx.caller.name)
+            arguments = object_param(request.params, "arguments")
+            if not tool.schema.accepts_at_once(arguments):
+                arguments = converted_arguments(arguments, tool.definition["inputSchema"])
+                await tool.schema.check_arguments(tool.definition["name"], arguments, ctx.caller.name)
             return await tool.call(arguments, request, own_ctx)
 
         try:
