@@ -216,7 +216,7 @@ async def discover(talk, job):
 
     def is_shown(id):
         line = next((line for line in lines if line.startswith(f"{id}(")), "")
-        return all(re.search(rf"[( ]{name}\??[:,)]", line) for name in job.uses[id])
+        return all(re.search(rf"[(\[ ]{name}[ :\])]", line.partition(") ")[0] + ")") for name in job.uses[id])
 
     if missing := [id for id in job.uses if not is_shown(id)]:
         await talk.call("search_tools", {"query": " ".join(missing)})

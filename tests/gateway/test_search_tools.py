@@ -37,7 +37,7 @@ def signature_of(tool):
 async def test_a_search_gives_signatures_and_ids_give_full_schemas():
     async with bus_of(KEYS, shop=SHOP) as bus:
         best = (await search(bus, "库存")).splitlines()[0]
-        assert best == "shop:get_stock(warehouse, item, limit?: int) Count an item in the inventory"
+        assert best == "shop:get_stock(warehouse item [limit:int]) Count an item in the inventory"
         listed = {tool["id"]: tool["inputSchema"] for tool in await bus.tools()}
         named = json.loads(await search(bus, "shop:refund, shop__get_stock"))["tools"]
         assert [tool["inputSchema"] for tool in named] == [listed["shop:refund"], listed["shop:get_stock"]]
@@ -76,10 +76,11 @@ def test_a_signature_shows_required_parameters_first_with_their_types():
         "id": {"type": ["integer", "string"]},
         "q": {"type": "string"},
         "v": {},
+        "page size": {"type": "string"},
     }
     schema = {"properties": properties, "required": ["id"], "$defs": {"Label": {"type": "object"}}}
     shown = signature_of({"description": "Edit an\nissue, e.g. its state. More.", "inputSchema": schema})
-    parameters = "id: int|str, labels?: list[dict], state?: 'open'|'closed', q?, v?: any"
+    parameters = "id:int|str [labels:list[dict] state:'open'|'closed' q v:any 'page size']"
     assert shown == f"s:t({parameters}) Edit an issue, e.g. its state"
 
 

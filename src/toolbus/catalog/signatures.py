@@ -13,12 +13,13 @@ MAX_LINE = 240  # Bytes, so that ten lines and the message around them fit in 2.
 _DESCRIPTION_SHARE = 80  # Bytes that parameters leave for the description, if it needs them.
 _LONGEST_ENUM = 40
 _SENTENCE_END = re.compile(r"(?<!\be\.g)(?<!\bi\.e)\.\s|[。！？]|\n\s*\n")
+_PLAIN_NAME = re.compile(r"[\w.$@-]+")
 _MORE = "…"
 _TEXT = {"type": "string"}
 
 
 def signature(entry: Entry) -> str:
-    """Such as `git:git_log(repo_path, max_count?: int) Shows the commit logs`. The id or URI is never cut."""
+    """Such as `git:git_log(repo_path [max_count:int]) Shows the commit logs`. The id or URI is never cut."""
     description = _first_sentence(entry.definition.get("description") or entry.definition.get("title") or "")
     if entry.kind is TOOL:
         line = entry.id
@@ -50,19 +51,28 @@ def _tool_parameters(schema: JsonObject) -> list[tuple[str, bool, Any]]:
 
 
 def _parameter_list(parameters: list[tuple[str, bool, Any]], root: JsonObject, room: int) -> str:
-    """List the required parameters first. A string has no type. If they do not fit, end with `…`."""
-    texts = []
-    for name, is_required, schema in sorted(parameters, key=lambda parameter: not parameter[1])[:MAX_LINE]:
-        text = name if is_required else f"{name}?"
-        type_name = _type_name(schema, root) or "any"
-        texts.append(text if type_name == "str" else f"{text}: {type_name}")
-    shown: list[str] = []
-    for text in texts:
-        is_last = len(shown) + 1 == len(parameters)
-        if _size(", ".join([*shown, text] if is_last else [*shown, text, _MORE])) > room:
-            return ", ".join([*shown, _MORE])
-        shown.append(text)
-    return ", ".join(shown)
+    """Write them as in a command's usage line, which takes the fewest tokens. If they do not fit, end with `…`."""
+    required: list[str] = []
+    optional: list[str] = []
+    for name, is_required, schema in sorted(parameters, key=lambda parameter: not parameter[1]):
+        group = required if is_required else optional
+        group.append(_parameter(name, schema, root))
+        is_last = len(required) + len(optional) == len(parameters)
+        if _size(_usage(required, optional)) + (0 if is_last else _size(f" [{_MORE}]")) > room:
+            group[-1] = _MORE
+            break
+    return _usage(required, optional)
+
+
+def _usage(required: list[str], optional: list[str]) -> str:
+    return " ".join([*required, f"[{' '.join(optional)}]"] if optional else required)
+
+
+def _parameter(name: str, schema: Any, root: JsonObject) -> str:
+    """A string has no type. A name is quoted if it could be read as more than a name."""
+    text = name if _PLAIN_NAME.fullmatch(name) else repr(name)
+    type_name = _type_name(schema, root) or "any"
+    return text if type_name == "str" else f"{text}:{type_name}"
 
 
 def _type_name(schema: Any, root: JsonObject, is_item: bool = False) -> str:

@@ -13,10 +13,13 @@ from toolbus.gateway.results.shape import shape_of
 from toolbus.protocol.errors import ToolError, did_you_mean
 from toolbus.protocol.json import JsonObject, encode
 
+_HOW_TO_READ = (
+    "from its `next` offset. `search` keeps the items or lines that have a text. "
+    "`fields` picks fields, such as user.name. `path` is a JSON Pointer."
+)
 READ_RESULT: JsonObject = {
     "name": "read_result",
-    "description": "Read on in a large result, from its `next` offset. `search` keeps the items or lines that have "
-    "a text. `fields` picks fields, such as user.name. `path` is a JSON Pointer.",
+    "description": f"Read on in a large result, {_HOW_TO_READ}",
     "inputSchema": {
         "type": "object",
         "properties": {
@@ -63,7 +66,7 @@ class Query:
 def first_page(document: Document, handle: str, limit: int) -> JsonObject:
     size = min(limit, _FIRST_PAGE)
     root = Raw(document.data)
-    note = "This is part of a large result. read_result has the rest."
+    note = f"This is part of a large result. read_result reads on {_HOW_TO_READ}"
     page = {"handle": handle, "note": note, "bytes": len(root), "shape": shape_of(root, size // 3)}
     if document.text:
         is_short = len(document.text) <= size // 8

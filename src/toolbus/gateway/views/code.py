@@ -26,9 +26,8 @@ from toolbus.telemetry.spans import new_trace, span
 TRACE = "toolbus/trace"  # In the result's `_meta`: the trace under which the audit has the script's calls.
 _RUN_CODE: JsonObject = {
     "name": "run_code",
-    "description": 'Run Python. `await call_tool("server:tool", {...})` returns JSON data or text, or raises '
-    "ToolError. You get only the last expression and prints, so filter in the script. "
-    "It has json, re, math, datetime, collections and asyncio.gather.",
+    "description": "Run Python, with basic modules. `await call_tool(id, {...})` returns data or raises ToolError. "
+    "You get only prints and the last expression, so filter there.",
     "inputSchema": {
         "type": "object",
         "properties": {"code": {"type": "string", "maxLength": MAX_CODE}},

@@ -47,7 +47,8 @@ def read_result(gateway: Gateway) -> ViewTool:
     async def call(arguments: JsonObject, request: Request, ctx: RequestContext) -> JsonObject:
         return text_result(encode(await gateway.results.read(arguments, MAX_MESSAGE, ctx.caller)).decode())
 
-    return ViewTool(READ_RESULT, call, is_audited=True)
+    # Every conversation pays for the description, and few need it. So a first page explains the arguments.
+    return ViewTool(READ_RESULT | {"description": "Read on in a large result."}, call, is_audited=True)
 
 
 class PagedResults:

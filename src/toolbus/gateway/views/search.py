@@ -20,15 +20,15 @@ _ID = re.compile(r"[\w-]{1,64}:[\w.-]{1,128}", re.ASCII)
 _NOTHING = "Nothing matches. Try other words."
 _SEARCH_TOOLS: JsonObject = {
     "name": "search_tools",
-    "description": "Find tools, prompts and resources for a whole task, in plain words. Untyped parameters are "
-    "strings. Query by ids for full schemas and result shapes.",
+    "description": "Find tools for a whole task. Untyped parameters are strings. "
+    "Query ids for full schemas and result shapes.",
     "inputSchema": {
         "type": "object",
         "properties": {
             "query": {"type": "string"},
-            "limit": {"type": "integer", "minimum": 1, "maximum": 100, "default": 10},
+            "limit": {"type": "integer", "minimum": 1, "maximum": 100},
             "kind": {"enum": list(SEARCH_KINDS)},
-            "full": {"type": "boolean", "description": "Full schemas"},
+            "full": {"type": "boolean"},
         },
         "required": ["query"],
         "additionalProperties": False,
