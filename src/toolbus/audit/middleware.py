@@ -18,7 +18,7 @@ from toolbus.protocol.call_record import CallRecord
 from toolbus.protocol.endpoint import Handler, Request, RequestContext
 from toolbus.protocol.errors import McpError, OutcomeUnknown, ToolError
 from toolbus.protocol.json import JsonObject, encode
-from toolbus.protocol.outcome import Outcome
+from toolbus.protocol.outcome import OK, Outcome
 from toolbus.protocol.results import Result
 from toolbus.protocol.revisions import LISTEN, RESOURCES_READ
 from toolbus.protocol.subscriptions import URIS
@@ -98,7 +98,7 @@ class AuditMiddleware:
         is_cancelled = False
         try:
             result = await call_next(request, ctx)
-            outcome = Outcome.OK
+            outcome = OK
             if result.get("isError"):
                 outcome = record.failure(Outcome.ERROR)
                 self.causes.add(caller.account, record, Result(result).text)

@@ -1,7 +1,7 @@
 """One tool, prompt, resource or template of one server."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 
@@ -19,8 +19,12 @@ from toolbus.upstreams.settings import ServerSettings
 log = logging.getLogger("toolbus.catalog")
 
 
-@dataclass(eq=False)
-class Entry:
+class _HasDict:
+    """`cached_property` needs a `__dict__`. The fields are slots, which are quicker to read."""
+
+
+@dataclass(eq=False, slots=True)
+class Entry(_HasDict):
     """In the gateway, this is what middleware finds in `request.target`."""
 
     kind: Kind
@@ -34,18 +38,23 @@ class Entry:
     implied: bool = False  # True for a resource that only a tool or a skill names. `resources/list` leaves it out.
     group_names: tuple[str, ...] = ()  # Other names by which roles match a resource, such as its skill's name.
     original: JsonObject | None = None  # The definition that its server gave, if it has an override.
+    name: str = field(init=False)  # Its name or URI, without a prefix.
+    upstream_name: str = field(init=False)  # The one that its server knows.
+    read_only: bool = field(init=False)
+    task_only: bool = field(init=False)  # In 2025-11-25.
+    # For each view that a tool names, the URI that callers see. The catalog keeps it up to date.
+    views: dict[str, str] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.name = str(self.definition[self.kind.key])  # Its name or URI, without a prefix.
-        self.upstream_name = str((self.original or self.definition)[self.kind.key])  # The one that its server knows.
+        self.name = str(self.definition[self.kind.key])
+        self.upstream_name = str((self.original or self.definition)[self.kind.key])
         self.override = self.settings.overrides.get(self.upstream_name) if self.original else None
         # A rule that restricts a renamed tool may name either id.
         self.ids = (self.id,) if self.name == self.upstream_name else (self.id, f"{self.server}:{self.upstream_name}")
         self.read_only = self.kind is not TOOL or self._hint("read_only", "readOnlyHint")
         self.for_model = self.kind is not TOOL or is_visible_to("model", self.definition)  # False if only for an app.
-        # For each view that a tool names, the URI that callers see. The catalog keeps it up to date.
         self.views = {uri: uri for uri in view_uris(self.definition.get("_meta"))} if self.kind is TOOL else {}
-        self.task_only = self.definition.get("execution", {}).get("taskSupport") == "required"  # In 2025-11-25.
+        self.task_only = self.definition.get("execution", {}).get("taskSupport") == "required"
 
     @cached_property
     def tags(self) -> frozenset[str]:
@@ -119,6 +128,12 @@ class Entry:
         """Stop checking arguments, because the schema does not compile."""
         log.warning("the arguments of %s are not checked: %s", self.id, str(error).partition("\n")[0])
         self.schema = None
+
+    @cached_property
+    def argument_names(self) -> frozenset[str]:
+        """The arguments that its input schema declares by name."""
+        declared = self.lenient_schema.get("properties")
+        return frozenset(declared if isinstance(declared, dict) else ())
 
     @cached_property
     def header_params(self) -> HeaderParams:

@@ -76,7 +76,8 @@ class HandshakeSession(BaseClientSession):
         if method == LISTEN:
             return self._listen(wanted(request), ctx)
         if meta := self._meta(method, params, ctx):
-            params = {**params, "_meta": meta}
+            params = params.copy()
+            params["_meta"] = meta
         result = self.dispatcher.call(method, params, ctx, self._settings.call_timeout, None, request.is_relayed)
         if "task" in params:
             return self._task_result(result, ctx)

@@ -8,7 +8,7 @@ from toolbus._version import TOOLBUS_VERSION
 from toolbus.client.dispatcher import RequestDispatcher
 from toolbus.client.settings import ClientSettings
 from toolbus.client.transport import PendingRequest
-from toolbus.protocol.endpoint import OWNER, Endpoint, RequestContext
+from toolbus.protocol.endpoint import OWNER, Caller, Endpoint, RequestContext
 from toolbus.protocol.json import JsonObject
 from toolbus.protocol.revisions import MODERN, TARGET_FIELD, TOOLS_CALL
 from toolbus.protocol.tasks import TASKS_RESULT
@@ -44,14 +44,15 @@ class BaseClientSession:
         self.dispatcher = dispatcher
         self._settings = settings
         self._users: set[str] = set()  # Who has used this connection. Two are enough to know that it is shared.
+        self._last_caller: Caller | None = None
         self._warnings: set[str] = set()
         uris = (root if "://" in root else Path(root).absolute().as_uri() for root in settings.roots)
         self._roots = {"roots": [{"uri": uri} for uri in uris]} if settings.roots else None
 
     def _meta(self, method: str, params: JsonObject, ctx: RequestContext) -> JsonObject:
         meta = {**params["_meta"]} if "_meta" in params else {}
-        if len(self._users) < 2 and (method in TARGET_FIELD or ctx.trace):  # Our own requests have no trace.
-            self._users.add(OWNER.name if ctx.caller.name == _OWNERS_CLIENT else ctx.caller.name)
+        if ctx.caller is not self._last_caller and (method in TARGET_FIELD or ctx.trace):  # Ours have no trace.
+            self._note_user(ctx.caller)
         if ctx.trace:
             meta["traceparent"] = ctx.trace
             if spans.exporter:
@@ -59,6 +60,11 @@ class BaseClientSession:
         if method == TOOLS_CALL or ctx.progress_token is not None:  # Progress extends a timeout, whoever is watching.
             meta["progressToken"] = self.dispatcher.last_id + 1
         return meta
+
+    def _note_user(self, caller: Caller) -> None:
+        self._last_caller = caller
+        if len(self._users) < 2:
+            self._users.add(OWNER.name if caller.name == _OWNERS_CLIENT else caller.name)
 
     def _describe_in_span(self, trace: str) -> None:
         transport = self.dispatcher.transport

@@ -6,7 +6,7 @@ from typing import Literal
 from toolbus.protocol.revisions import LEGACY, Revision
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class ClientSettings:
     """How to talk to a server. Times are in seconds."""
 

@@ -7,6 +7,7 @@ from typing import Any
 from toolbus.protocol.json import JsonObject, decode
 
 _MARK = b'"jsonrpc"'
+_USUAL_START = b"{" + _MARK  # Quicker to find than the mark alone.
 _MARKED_LINE = re.compile(rb'^(.*"jsonrpc"[ \t]*:[ \t]*"2\.0".*\n)', re.MULTILINE)
 _SPACE = re.compile(r"[\s\ufeff\0]*")  # Also a byte order mark, or the NUL that ends a C string.
 _read_value = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode  # Used only to find where a value ends.
@@ -26,7 +27,7 @@ def split_line(line: bytes) -> tuple[list[JsonObject], bytes]:
     A message beside other text is noise. It may be a log of what some other server said, with the id of our own
     request, and nothing tells that apart from a real reply after a `print` with no line end.
     """
-    if _MARK not in line:
+    if not line.startswith(_USUAL_START) and _MARK not in line:
         return [], line
     try:
         value = decode(line, lenient=True)

@@ -93,9 +93,9 @@ class Gateway:
         fallbacks = Fallbacks(settings, plugins.rank_fallbacks, lambda request, ctx: from_resolve(request, ctx))
         built_in = Contribution(
             {
-                Slot.RESOLVE: resolver,
+                Slot.RESOLVE: resolver.resolve,
                 Slot.CONVERT: convert,
-                Slot.IDEMPOTENCY: self._idempotency,
+                Slot.IDEMPOTENCY: self._idempotency.once,
                 Slot.VALIDATE: validate,
                 Slot.FALLBACK: fallbacks if settings.fallbacks else None,
             },
@@ -104,7 +104,7 @@ class Gateway:
         self.pipeline = Pipeline([built_in, *plugins.contributions])
         filled = {slot for each in self.pipeline.contributions for slot, found in each.middleware.items() if found}
         self.reads_results = not filled <= _SLOTS_THAT_READ_NO_RESULT
-        from_resolve = self.pipeline.chain(INNER_SLOTS, Router(self._pool, self._catalog))
+        from_resolve = self.pipeline.chain(INNER_SLOTS, Router(self._pool, self._catalog).route)
         self._handle_call = self.pipeline.chain(OUTER_SLOTS, from_resolve)
         self._handle_list = self.pipeline.chain([Slot.LIST], self._list)
         self.resolver = resolver

@@ -17,7 +17,7 @@ from toolbus.protocol.call_record import Send
 from toolbus.protocol.endpoint import BackChannel, Request, RequestContext
 from toolbus.protocol.errors import METHOD_NOT_FOUND, McpError, OutcomeUnknown, ToolError, Unavailable
 from toolbus.protocol.json import JsonObject
-from toolbus.protocol.outcome import Outcome
+from toolbus.protocol.outcome import OK, Outcome
 from toolbus.protocol.revisions import ACKNOWLEDGED, COMPLETE, LISTEN, RESOURCES_READ, UPDATED
 from toolbus.protocol.subscriptions import URIS, covers
 from toolbus.upstreams.pool import Pool
@@ -34,7 +34,7 @@ class Router:
         self._pool = pool
         self._catalog = catalog
 
-    async def __call__(self, request: Request, ctx: RequestContext) -> JsonObject:
+    async def route(self, request: Request, ctx: RequestContext) -> JsonObject:
         entry = entry_of(request)
         record = request.record
         began = monotonic()
@@ -68,7 +68,7 @@ class Router:
                         raise OutcomeUnknown(uncertain_error) from None
                     raise
             else:
-                send.outcome = Outcome.ERROR if result.get("isError") else Outcome.OK
+                send.outcome = Outcome.ERROR if result.get("isError") else OK
                 return result
             await asyncio.sleep(delay)
             tries += 1
@@ -90,7 +90,8 @@ class Router:
         if method == LISTEN:
             ctx = replace(ctx, channel=_PublicUriChannel(ctx.channel, entry))
             return upstream.handle(Request(method, {"notifications": {URIS: [entry.upstream_name]}}), ctx)
-        forwarded = Request(method, {**params, field: entry.upstream_name}, request.id)
+        forwarded = Request(method, params.copy(), request.id)
+        forwarded.params[field] = entry.upstream_name
         if method == RESOURCES_READ:
             is_prefixed = params["uri"] == prefixed_uri(entry.server, entry.upstream_name)
             named = replace(entry, public_name=params["uri"]) if is_prefixed else entry

@@ -8,7 +8,7 @@ Params and results may be shared, so copy one before you change it.
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import InitVar, dataclass, field, replace
 from decimal import Decimal
-from functools import cached_property
+from functools import partial
 from math import inf
 from typing import Any, Protocol
 
@@ -20,9 +20,20 @@ from toolbus.protocol.revisions import INPUT_REQUESTS, LOG, LOG_LEVELS, PROGRESS
 from toolbus.protocol.revocation import Credential
 from toolbus.protocol.tasks import TaskControl
 
+HOLDER_CLAIM = "toolbus/holder"  # Tells apart the people who have had a token of the same name.
 
-@dataclass(frozen=True)
-class Caller:
+
+class _CallerFacts:
+    """What follows from a caller's fields. These are no fields, so that `asdict` gives data that can be stored."""
+
+    credential: Credential | None  # The lifetime of its token. None for a built-in caller, which cannot be revoked.
+    account: str  # The name under which its share of a limit is counted. All callers behind a peer use the peer's.
+    user: str  # Whose instances, files and secrets it uses.
+    _in_views: dict[str, "Caller"]
+
+
+@dataclass(frozen=True, slots=True)
+class Caller(_CallerFacts):
     """Who a request is from."""
 
     name: str
@@ -31,40 +42,30 @@ class Caller:
     via: tuple[str, ...] = ()  # The agents and gateways that act for it, outermost first.
     claims: Mapping[str, Any] = field(default_factory=dict, compare=False)
     view: str | None = field(default=None, compare=False, kw_only=True)  # The view that narrows its roles.
-    # Not a field, so that `asdict` gives plain data that can be stored. `replace` still carries it over.
-    issued_by: InitVar[Credential | None] = None
+    issued_by: InitVar[Credential | None] = None  # It becomes `credential`. `replace` carries it over.
 
     def __post_init__(self, issued_by: Credential | None) -> None:
-        object.__setattr__(self, "issued_by", issued_by)
+        set_fact = partial(object.__setattr__, self)
+        set_fact("issued_by", issued_by)
+        set_fact("credential", issued_by)
+        set_fact("account", issued_by.holder if issued_by else self.name)
+        set_fact("user", self._user())
+        set_fact("_in_views", {})
 
-    @cached_property
-    def credential(self) -> Credential | None:
-        """The lifetime of its token. None for a built-in caller, which cannot be revoked."""
-        credential: Credential | None = vars(self)["issued_by"]
-        return credential
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is made through the constructor, so that it has the facts too."""
+        fields = (self.name, self.roles, self.only, self.via, self.claims, self.credential)
+        return partial(Caller, view=self.view), fields
 
-    @cached_property
-    def account(self) -> str:
-        """The name under which its share of a limit is counted. All callers behind a peer use the peer's."""
-        return self.credential.holder if self.credential else self.name
-
-    @cached_property
-    def user(self) -> str:
-        """Whose instances, files and secrets it uses.
-
-        The `client` token is the owner's. A token's name may pass to another person, so it has an id on a second line.
-        """
+    def _user(self) -> str:
+        """The `client` token is the owner's. A token's name may pass to another person, so an id follows that name."""
         if self.name == "client":
-            return OWNER.name
+            return "owner"
         holder = self.claims.get(HOLDER_CLAIM)
         return f"{self.name}\n{holder}" if holder else self.name
 
-    @cached_property
-    def _in_views(self) -> dict[str, "Caller"]:
-        return {}
-
     def in_view(self, view: str) -> "Caller":
-        """The same caller, narrowed to a view. It is made once, so that its cached properties last."""
+        """The same caller, narrowed to a view. It is made only once."""
         if view not in self._in_views:
             self._in_views[view] = replace(self, view=view)
         return self._in_views[view]
@@ -76,7 +77,6 @@ class Caller:
 
 OWNER = Caller("owner", ("owner",))
 CLIENT = Caller("client", ("client",))  # May use every tool, and administer nothing.
-HOLDER_CLAIM = "toolbus/holder"  # Tells apart the people who have had a token of the same name.
 
 
 class Target(Protocol):

@@ -19,6 +19,7 @@ class Outcome(StrEnum):
     WAITING = "waiting"  # It waits for a person's approval.
 
 
+OK = Outcome.OK  # For the path of every call: an enum's member is slow to look up.
 # The call was refused, and making it again at once would not help.
 REFUSALS = frozenset({Outcome.DENIED, Outcome.NOT_FOUND, Outcome.INVALID, Outcome.LIMITED})
 # These tell a caller that the tool did not run. `CallRecord.corrected` keeps that true for writes.

@@ -27,7 +27,7 @@ def downgrade(method: str, result: JsonObject, version: str) -> JsonObject:
 
 
 def _is_object(structured: Any) -> bool:
-    return type(structured) is dict or is_unparsed(structured)  # Only an object is left unparsed.
+    return type(structured) is dict or (is_unparsed(structured) and memoryview(structured)[0] == ord("{"))
 
 
 def _tool(tool: JsonObject) -> JsonObject:

@@ -8,7 +8,7 @@ from operator import sub
 
 from toolbus.protocol.endpoint import Request, RequestContext
 from toolbus.protocol.json import JsonObject
-from toolbus.protocol.outcome import Outcome
+from toolbus.protocol.outcome import OK, Outcome
 from toolbus.telemetry.logs import Sampled, trace_id
 
 # The histogram's upper bounds, in microseconds: 0.1 ms to 800 s. Each is about a quarter above the one before.
@@ -85,7 +85,7 @@ class CallCounters:
         bucket = bisect_left(BOUNDS, micros)
         tally[bucket] += 1
         tally[_BUCKETS + bucket] += micros
-        log = self._successes if outcome == Outcome.OK else self._failures
+        log = self._successes if outcome == OK else self._failures
         if log.wanted():
             record = request.record
             # With no entry, it is a view's own tool, such as `run_code`, or a name that only the caller has chosen.

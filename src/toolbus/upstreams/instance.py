@@ -105,8 +105,11 @@ class Instance:
             raise Unavailable(problem, {"retryAfter": 5, "starting": True})
         return started.result()
 
+    def live_connection(self) -> Connection | None:
+        return None if self.transport and self.transport.ended.done() else self.connection
+
     def start(self) -> asyncio.Future[Connection]:
-        if self.connection and self.transport and self.transport.ended.done():
+        if self.connection and not self.live_connection():
             self._forget_connection()
         if self._starting is None:
             loop = asyncio.get_running_loop()

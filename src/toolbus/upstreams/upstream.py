@@ -98,56 +98,50 @@ class Upstream:
         return self.context.start_slots
 
     async def handle(self, request: Request, ctx: RequestContext) -> JsonObject:
-        instance = self._instance_for(ctx) if self._scoped else self.shared
-        # A subscription stays open for a long time, so it takes no slot, and its end is no failure.
-        send = self._send if request.method == LISTEN else self._send_within_limits
+        """Pass the circuit breaker, wait for a slot, start the caller's instance if it is not running, and send."""
+        caller = ctx.caller
+        is_owners = caller.user == OWNER.name and not self._own_for_everyone
+        instance = self._instance_for(ctx) if self._scoped and not is_owners else self.shared
+        connection = None
+        began = None  # When the call got its slot.
         instance.calls += 1
         try:
             if self._secret_names:
                 await self._require_secrets(instance)
-            result = await send(instance, request, ctx)
-        except TransportError as error:
-            raise with_server_name(self.name, error) from None
+            if request.method != LISTEN:  # A subscription stays open for a long time, so it takes no slot.
+                if self.breaker.failing:
+                    self.breaker.admit(caller)
+                if not self.limiter.take(caller):
+                    await self.limiter.wait(caller, self.settings.call_timeout)
+                began = monotonic()
+            connection = instance.live_connection() or await self._started(instance)
+            if request.method == TOOLS_CALL:
+                instance.served = True
+            result = await connection.handle(request, ctx)
+        except McpError as error:
+            raise self._failed(error, request, caller, connection, began) from None
         finally:
+            if began is not None:
+                self.limiter.release(caller)
             instance.calls -= 1
             instance.last_used = monotonic()
         instance.failures = 0
         if self.breaker.failing:
-            self.breaker.succeeded(ctx.caller)
+            self.breaker.succeeded(caller)
         return result
 
-    async def _send_within_limits(self, instance: Instance, request: Request, ctx: RequestContext) -> JsonObject:
-        """Pass the circuit breaker, wait for a slot, and send. Our own refusals do not count against the server."""
-        caller = ctx.caller
-        if self.breaker.failing:
-            self.breaker.admit(caller)
-        if not self.limiter.take(caller):
-            await self.limiter.wait(caller, self.settings.call_timeout)
-        began = monotonic()
-        try:
-            return await self._send(instance, request, ctx)
-        except McpError as error:
-            may_be_signed_out = self._needs_own_credentials and isinstance(error, Unavailable)
-            if not may_be_signed_out:
-                self.breaker.record(error, began, caller)
-            raise
-        finally:
-            self.limiter.release(caller)
-
-    async def _send(self, instance: Instance, request: Request, ctx: RequestContext) -> JsonObject:
-        """Start the instance if it is not running, and send the request."""
-        connection = instance.connection
-        if connection is None or (instance.transport and instance.transport.ended.done()):
-            connection = await self._started(instance)
-        if request.method == TOOLS_CALL:
-            instance.served = True
-        try:
-            return await connection.handle(request, ctx)
-        except McpError as error:
+    def _failed(
+        self, error: McpError, request: Request, caller: Caller, connection: Connection | None, began: float | None
+    ) -> McpError:
+        """Count a failure against the server, unless we refused the call ourselves. Return the caller's error."""
+        if connection is not None:
             has_transport = connection.dispatcher is not None or self.settings.provider.is_remote
-            if has_transport and isinstance(error, TransportError):
-                raise
-            raise server_error(self.name, self.settings, error, request) from None
+            if not (has_transport and isinstance(error, TransportError)):
+                error = server_error(self.name, self.settings, error, request)
+        may_be_signed_out = self._needs_own_credentials and isinstance(error, Unavailable)
+        if began is not None and not may_be_signed_out:
+            self.breaker.record(error, began, caller)
+        return with_server_name(self.name, error) if isinstance(error, TransportError) else error
 
     def _busy_error(self) -> Unavailable:
         load = f"{self.limiter.active} calls are in flight and {self.limiter.queued} are waiting"

@@ -43,7 +43,7 @@ class ApprovalsPlugin(Plugin):
 
         await self._tokens.require(ctx.caller)
         again = Request(request.method, request.params | {"name": request.target.id})  # An alias may have moved.
-        await chain([self._gateway.resolver, self._policy.authorizer.authorize, validate], passed)(again, ctx)
+        await chain([self._gateway.resolver.resolve, self._policy.authorizer.authorize, validate], passed)(again, ctx)
 
     def needed(self, caller: Caller, entry: Entry) -> str:
         return self._middleware.needed(caller, entry) if self._middleware else "never"

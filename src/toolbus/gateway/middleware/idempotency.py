@@ -92,7 +92,8 @@ class Idempotency:
         self._quota = ReplyQuota(KEPT_FOR)
         self._running: dict[str, _KeyedCall] = {}
 
-    def __call__(self, request: Request, ctx: RequestContext, call_next: Handler) -> Awaitable[JsonObject]:
+    def once(self, request: Request, ctx: RequestContext, call_next: Handler) -> Awaitable[JsonObject]:
+        """The middleware for the `idempotency` slot."""
         meta = request.params.get("_meta")
         if (
             not meta

@@ -60,8 +60,6 @@ def sees_public_names(request: Request) -> bool:
 
 
 class Resolver:
-    """The middleware for the `resolve` slot. It sets `request.target`."""
-
     def __init__(
         self,
         catalog: Catalog,
@@ -74,7 +72,8 @@ class Resolver:
         self._visibility = visibility
         self._tools_with_fallbacks = tools_with_fallbacks
 
-    def __call__(self, request: Request, ctx: RequestContext, call_next: Handler) -> Awaitable[JsonObject]:
+    def resolve(self, request: Request, ctx: RequestContext, call_next: Handler) -> Awaitable[JsonObject]:
+        """The middleware for the `resolve` slot. It sets `request.target`."""
         kind, name = requested_name(request)
         entry = self._catalog.find(kind, name)
         if (
@@ -136,7 +135,7 @@ class Resolver:
         if kind is TOOL and self._server_named_in(name) is None and self._catalog.find(kind, name) is None:
             await self._wait_for_first_listings(kind, name)
             if name in self._catalog.app_tool_names:  # Its server was still starting.
-                return await self(request, ctx, call_next)
+                return await self.resolve(request, ctx, call_next)
         try:
             request.target = await self.find(kind, name, ctx, sees_public_names(request))
         except Unavailable as error:

@@ -33,15 +33,16 @@ def validate(request: Request, ctx: RequestContext, call_next: Handler) -> Await
         return call_next(request, ctx)
     entry = entry_of(request)
     arguments = object_param(request.params, "arguments")
-    if entry.header_params and ctx.headers is not None:
+    if ctx.headers is not None and entry.header_params:
         check_param_headers(entry.header_params, arguments, ctx.headers)
+    if request.valid_arguments is arguments and entry.argument_names.issuperset(arguments):
+        return call_next(request, ctx)
     schema = entry.schema
     if schema is None or not entry.settings.validate:
         return call_next(request, ctx)
     if request.valid_arguments is not arguments and not schema.accepts_at_once(arguments):
         return _validate_in_full(schema, arguments, request, ctx, call_next)
-    declared = schema.source.get("properties")
-    if declared and not arguments.keys() <= declared.keys():
+    if entry.argument_names and not entry.argument_names.issuperset(arguments):
         _refuse_misspellings(entry, arguments)
     return call_next(request, ctx)
 
