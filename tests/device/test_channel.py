@@ -178,9 +178,8 @@ async def test_a_hundred_pauses_under_load_lose_no_call_and_leak_nothing(port_to
                 await asyncio.gather(*callers)
             total = (await bus.call("phone:count", {"n": -1})).data["total"]
 
-    # A client that is stalled at a pause may write to a connection that has just closed. Its call never ran, but it
-    # cannot know that. One such stall can catch every caller.
-    assert len([error for error in refused if error.outcome != "unavailable"]) <= len(callers)
+    # The kernel resets a connection that arrives just as the port closes. Its caller cannot know that it never ran.
+    assert len([error for error in refused if error.outcome != "unavailable"]) <= 2
     assert all(not result.is_error and result.data["times"] == 1 for result in answered)
     assert total == len(answered) + 1
     assert all(after <= before + 2 * len(callers) for before, after in zip(early, late, strict=True)), (early, late)

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import socket
+from urllib.parse import urlsplit
 
 import pytest
 import uvloop
@@ -16,7 +17,8 @@ from toolbus.device.main import http_options
 from toolbus.device.server import create
 from toolbus.device.settings import DeviceSettings
 from toolbus.protocol.errors import UsageError
-from toolbus.server.listener import HttpListener
+
+REQUEST = b"GET /none HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n"
 
 events = st.tuples(
     st.sampled_from(["foreground", "background", "grant", "expiring", "cancelled"]), st.sampled_from(KINDS)
@@ -58,27 +60,33 @@ async def test_a_grant_is_handed_back_in_time_with_no_warning():
 
 
 @pytest.mark.parametrize("loop", [asyncio.new_event_loop, uvloop.new_event_loop])
-def test_a_call_that_the_system_had_queued_at_a_pause_is_answered(loop, monkeypatch):
-    clients = []
-    close = HttpListener.close
-
-    async def close_just_after_a_call_arrives(listener):
-        if not clients:
-            clients.append(socket.create_connection(("127.0.0.1", listener.number), PATIENCE))
-            clients[0].sendall(b"GET /none HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n")
-        await close(listener)
-
-    async def pause():
+def test_a_call_that_the_system_had_queued_at_a_pause_is_answered(loop):
+    async def pause(client):
         server = create(DeviceSettings("fake"))
-        await server.start(port=0)
+        url = urlsplit(await server.start(port=0))
+
+        def call():
+            client.connect((url.hostname, url.port))
+            client.sendall(REQUEST)
+
+        asyncio.get_running_loop().call_soon(call)  # In the same turn of the loop that closes the port.
         await server.pause()
         await server.stop()
 
-    monkeypatch.setattr(HttpListener, "close", close_just_after_a_call_arrives)
-    with asyncio.Runner(loop_factory=loop) as runner:
-        runner.run(pause())
-    with clients[0] as client:
+    with socket.socket() as client, asyncio.Runner(loop_factory=loop) as runner:
+        client.settimeout(PATIENCE)
+        runner.run(pause(client))
         assert client.recv(12) == b"HTTP/1.1 404"
+
+
+async def test_a_call_that_crosses_with_the_end_of_its_connection_is_told_that_it_did_not_run():
+    server = create(DeviceSettings("fake"))
+    url = urlsplit(await server.start(port=0))
+    with socket.create_connection((url.hostname, url.port), PATIENCE) as client:
+        await server.pause()
+        await server.stop()
+        client.sendall(REQUEST)
+        assert client.recv(12) == b"HTTP/1.1 421"
 
 
 async def test_with_no_port_to_close_calls_are_refused_while_suspended():

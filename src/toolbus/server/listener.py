@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 _KEEP_ALIVE = 75  # Longer than clients and proxies keep a connection, so that they close first and lose no request.
 _LINGER = 0.5
 _BACKLOG = 2048
+# After this status a client may send any request again, on another connection (RFC 9110, 15.5.20).
+_NOT_HANDLED = b"HTTP/1.1 421 Misdirected Request\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 
 
 class HttpListener:
@@ -100,7 +102,8 @@ class HttpListener:
 
     async def _serve(self, connection: socket.socket) -> None:
         loop = asyncio.get_running_loop()
-        async with asyncio.timeout(_LINGER):  # A client that stalls in the TLS handshake has sent no call.
+        timeout = _LINGER if self._tls else None  # A client that stalls in the TLS handshake has sent no call.
+        async with asyncio.timeout(timeout):
             await loop.connect_accepted_socket(partial(HttpConnection, self._port), connection, ssl=self._tls)
 
     async def close(self) -> None:
@@ -108,7 +111,7 @@ class HttpListener:
         port = self._port
         queued = self._stop_listening()
         # If we close a connection that a client is about to use, it cannot tell whether that call ran. So each reply
-        # now says `Connection: close`, and we close a connection without notice only if it stays idle.
+        # now says `Connection: close`, and a connection that stays idle gets a refusal before it is closed.
         port.is_draining = True
         for connection in port.connections:
             connection.is_draining = True
@@ -120,10 +123,18 @@ class HttpListener:
                 while port.connections or port.tasks:
                     if monotonic() > close_idle_at:
                         for connection in list(port.connections):
-                            connection.close_unless_busy()
+                            _close_unless_busy(connection)
                     await self.app.end_streams()
                     await asyncio.sleep(0.01)
         for task in port.tasks.values():
             task.cancel()
         for connection in list(port.connections):
             connection.abort()
+
+
+def _close_unless_busy(connection: HttpConnection) -> None:
+    """A request may be on its way, or wait unread. The refusal becomes its response, and says that it did not run."""
+    if connection.is_idle() and not connection.transport.is_closing():
+        with suppress(RuntimeError):  # Its last response has closed our half of the connection already.
+            connection.transport.write(_NOT_HANDLED)
+    connection.close_unless_busy()
