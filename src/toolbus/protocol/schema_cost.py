@@ -18,6 +18,7 @@ BACKTRACKS = 1000  # The estimates hold for a validator that gives up on a patte
 DEPTH = 12  # How many levels of a value are estimated.
 _MOST_SUBSCHEMAS = 4000
 _MOST_NODES = 150_000
+_MOST_DECIMALS = 10_000
 _LARGEST_SCHEMA = 200_000  # Bytes.
 _KEYWORD = 30  # The time that one keyword takes on one node.
 _COMPARISON = 1000  # The time that `uniqueItems` takes on two nodes whose hashes are equal.
@@ -63,9 +64,11 @@ class Size:
                         return Size.of_length(length)
                     below.extend(chain.from_iterable(map(dict.values, values) if issubclass(kind, dict) else values))
                 elif issubclass(kind, Decimal):  # Each keyword reads all the digits of a long number.
-                    nodes += sum(map(len, map(str, values)))
+                    if len(values) > _MOST_DECIMALS:
+                        return Size.of_length(length)
+                    nodes += 2 * sum(map(len, map(str, values)))
                 elif issubclass(kind, int):
-                    nodes += sum(map(int.bit_length, values)) // 16
+                    nodes += sum(bits // 4 for bits in map(int.bit_length, values) if bits > 63)
             level = below
             depth += 1
         return Size(nodes, length, depth)
@@ -73,18 +76,25 @@ class Size:
 
 @dataclass
 class _Rate:
-    """The time for each node of a value, for each character, and for each pair of nodes."""
+    """The time for a value itself, for each node below it, for each character, and for each pair of nodes."""
 
+    itself: float = 0
     node: float = 0
     character: float = 0
     pair: float = 0
 
+    def as_member(self) -> "_Rate":
+        """The rate for the value that holds this one. A node is either the member itself, or lies below it."""
+        return _Rate(node=max(self.itself, self.node), character=self.character, pair=self.pair)
+
     def add(self, other: "_Rate") -> None:
+        self.itself += other.itself
         self.node += other.node
         self.character += other.character
         self.pair += other.pair
 
     def raise_to(self, other: "_Rate") -> None:
+        self.itself = max(self.itself, other.itself)
         self.node = max(self.node, other.node)
         self.character = max(self.character, other.character)
         self.pair = max(self.pair, other.pair)
@@ -114,7 +124,7 @@ class CheckingCost:
         if self._goes_deeper and size.depth > DEPTH:
             return math.inf
         rate = self._rate
-        time = rate.node * size.nodes + rate.character * size.characters + rate.pair * size.nodes**2
+        time = rate.itself + rate.node * size.nodes + rate.character * size.characters + rate.pair * size.nodes**2
         return time if self._is_compiled else 10 * time
 
     def _rate_of(self, schema: Any, depth: int) -> _Rate:
@@ -122,7 +132,7 @@ class CheckingCost:
         if self._visits > _MOST_SUBSCHEMAS:
             raise _CannotEstimate
         if not isinstance(schema, dict):
-            return _Rate(node=_KEYWORD)
+            return _Rate(itself=_KEYWORD)
         if depth == 0:
             self._goes_deeper = True
             return _Rate()
@@ -134,10 +144,10 @@ class CheckingCost:
     def _sum_of_parts(self, schema: JsonObject, depth: int) -> _Rate:
         rate = _Rate()
         for each in _members(schema.get("properties")):  # A node lies under only one of the properties.
-            rate.raise_to(self._rate_of(each, depth - 1))
+            rate.raise_to(self._rate_of(each, depth - 1).as_member())
         rate.add(self._own_rate(schema))
         for each in (*_subschemas(schema, _ON_MEMBERS), *_members(schema.get("patternProperties"))):
-            rate.add(self._rate_of(each, depth - 1))
+            rate.add(self._rate_of(each, depth - 1).as_member())
         for each in self._on_the_same_value(schema):
             rate.add(self._rate_of(each, depth))
         if schema.keys() & _UNEVALUATED:  # These run the other keywords again.
@@ -147,18 +157,20 @@ class CheckingCost:
     def _own_rate(self, schema: JsonObject) -> _Rate:
         compared = sum(len(encode(schema[keyword])) for keyword in _COMPARED if keyword in schema)
         lookups = len(_members(schema.get("properties")))
-        rate = _Rate(node=_KEYWORD * (len(schema) + lookups) + 4 * compared, character=0.05)
+        rate = _Rate(itself=_KEYWORD * (len(schema) + lookups) + 4 * compared, node=_KEYWORD, character=0.05)
+        if schema.keys() & {"enum", "const"}:  # These read the nodes below the value too.
+            rate.node += 4 * compared
         if schema.get("uniqueItems"):
             rate.pair = _COMPARISON
         if "multipleOf" in schema:
-            rate.node += 30_000
+            rate.itself += 30_000
         for pattern in _patterns(schema):
             if not self._is_compiled:
                 raise _CannotEstimate
             states = _states(pattern)
             if _NEEDS_BACKTRACKING.search(pattern):  # Each step may read the whole text again.
                 self.backtracks = True
-                rate.add(_Rate(node=BACKTRACKS * 40, character=BACKTRACKS * (3 + states / 4)))
+                rate.add(_Rate(itself=BACKTRACKS * 40, node=BACKTRACKS * 40, character=BACKTRACKS * (3 + states / 4)))
             else:
                 rate.add(_Rate(character=6 * states))
         return rate

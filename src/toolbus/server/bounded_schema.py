@@ -1,6 +1,8 @@
 """Checking a caller's value without holding the event loop: at once if that is surely quick, or else in a worker."""
 
+import asyncio
 from functools import cached_property
+from time import perf_counter
 from typing import Any
 
 from toolbus._util.loop_budget import LoopBudget
@@ -12,6 +14,7 @@ _QUICK = 25_000_000  # Nanoseconds that one check may take on the event loop.
 _TRIVIAL = 200_000  # A check that takes no more than this needs no allowance.
 _EXPLAINING = 20  # Saying what is wrong takes up to this many times as long as the check.
 _LARGEST_EXPLAINED = 200_000  # Bytes. An explanation copies the value several times.
+_PAUSE = 0.005  # Seconds.
 
 _allowance = LoopBudget()  # When it is spent, checks go to the workers, where each caller has a share.
 
@@ -54,31 +57,38 @@ class BoundedSchema:
 
     def problems_at_once(self, value: Any) -> list[str] | None:
         """What is wrong with a value, or None if only a worker can tell."""
-        if self._schema is None or _allowance.is_spent:
-            return None
         try:
-            length = len(encode(value))
-            if length > _LARGEST_EXPLAINED:
-                return None
-            if _EXPLAINING * (self._compiling + self._cost.of(Size.of(value, length))) > _QUICK:
-                return None
-            with _allowance:
-                problems = self._schema.problems(value)
+            return self._explain(value, len(encode(value)))
         except (ValueError, TypeError, RecursionError) as error:
             return [str(error)]
+
+    def _explain(self, value: Any, length: int) -> list[str] | None:
+        if self._schema is None or _allowance.is_spent or length > _LARGEST_EXPLAINED:
+            return None
+        if _EXPLAINING * (self._compiling + self._cost.of(Size.of(value, length))) > _QUICK:
+            return None
+        with _allowance:
+            problems = self._schema.problems(value)
         # With few steps allowed, a pattern may have given up on a value that fits.
         return None if problems and self._cost.backtracks else problems
 
     async def problems(self, value: Any, caller: str) -> list[str]:
         """What is wrong with a value. A check that passes its time limit is a problem, so it never lets a value in."""
+        began = perf_counter()
         if self.accepts_at_once(value):
             return []
-        problems = self.problems_at_once(value)
+        if perf_counter() - began > _PAUSE:  # The value is so large that each pass over it holds up other requests.
+            await asyncio.sleep(_PAUSE)
+        try:
+            encoded = encode(value)
+            problems = self._explain(value, len(encoded))
+        except (ValueError, TypeError, RecursionError) as error:
+            return [str(error)]
         if problems is not None:
             return problems
         from toolbus.server.schema_workers import pool
 
-        return await pool.problems(encode(self.source), encode(value), caller)
+        return await pool.problems(encode(self.source), encoded, caller)
 
     async def check_arguments(self, tool: str, arguments: JsonObject, caller: str) -> None:
         """Raise a `ToolError` that a model can act on."""
