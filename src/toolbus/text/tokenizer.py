@@ -10,7 +10,10 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, filterfalse
 from operator import add
 
-import snowballstemmer  # Pure Python, but it uses PyStemmer if that is installed.
+try:
+    from Stemmer import Stemmer
+except ImportError:  # The portable profile has the same stemmers in pure Python.
+    from snowballstemmer import stemmer as Stemmer
 
 _IDEOGRAPHS = "\u3041-\u3096\u30a1-\u30fa\u30fc\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7a3\U00020000-\U0002ebe0"
 _RUN = re.compile(f"([{_IDEOGRAPHS}]+)|([^\\W_{_IDEOGRAPHS}]{{1,64}})")
@@ -70,7 +73,7 @@ class _Tokenizer(dict[str, Sequence[str]]):
         word = _ACCENT.sub("", unicodedata.normalize("NFD", word))
         spellings = dict.fromkeys(part.casefold() for part in (*_WORD_BOUNDARY.split(word), word))
         # A stemmer keeps state, so threads cannot share one.
-        return list(snowballstemmer.stemmer("english").stemWords(list(filterfalse(self._is_stop, spellings))))
+        return list(Stemmer("english").stemWords(list(filterfalse(self._is_stop, spellings))))
 
 
 _WITH_STOP_WORDS = _Tokenizer(())
