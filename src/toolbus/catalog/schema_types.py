@@ -6,14 +6,12 @@ from toolbus.protocol.json import JsonObject
 
 _MAX_BRANCHES = 200
 _COMBINATORS = ("anyOf", "oneOf", "allOf")
+_JSON_TYPES = {type(None): "null", bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
 
 
 def json_type(value: Any) -> str:
     """Return JSON Schema's name for the type of a parsed value."""
-    if value is None:
-        return "null"
-    names = {bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
-    return names.get(type(value), "number")
+    return _JSON_TYPES.get(type(value), "number")
 
 
 def branches_of(schemas: list[Any], root: JsonObject) -> list[JsonObject]:

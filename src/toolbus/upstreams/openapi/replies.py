@@ -102,9 +102,7 @@ def _json_result(data: bytes, is_relayed: bool) -> JsonObject | None:
     with suppress(ValueError, RecursionError):
         if is_relayed and not _ESCAPE.search(data):
             compact = msgspec.json.format(data, indent=-1)
-            is_object = compact.startswith(b"{")  # Only an object may be left unparsed.
-            structured = msgspec.Raw(compact) if is_object else decode(compact)
-            return text_result(compact.decode()) | {"structuredContent": structured}
+            return text_result(compact.decode()) | {"structuredContent": msgspec.Raw(compact)}
         value = decode(data)
         return text_result(encode(value).decode()) | {"structuredContent": value}
     return None
