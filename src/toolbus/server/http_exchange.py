@@ -10,7 +10,7 @@ from toolbus.protocol.json import encode
 from toolbus.server.asgi import Scope
 from toolbus.server.http_head import RequestHead, split_target
 
-WORTH_COPYING = 2**16  # Bytes up to which joining pieces into one write saves more than it costs.
+WORTH_COPYING = 2**19  # Bytes up to which joining pieces into one write saves more than it costs.
 _JSON_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
 _JSON_RESPONSE = _JSON_HEAD + b"%b"
 _REASONS = {status.value: status.phrase.encode() for status in HTTPStatus}

@@ -55,7 +55,7 @@ class KnownHeads:
 
     def find(self, text: bytes, body_length: int) -> RequestHead | None:
         """Return the head with this text, if it is known and its Content-Length is `body_length`."""
-        before, length, after = text.partition(_LENGTH_END % body_length)
+        before, length, after = text.rpartition(_LENGTH_END % body_length)
         return self._heads.get((before, after)) if length else None
 
     def add(self, text: bytes, body_length: int, head: RequestHead) -> None:
@@ -66,7 +66,7 @@ class KnownHeads:
         # Each line is one header, so none was repeated or dropped, and the parser saw the head end where we do.
         if text.count(b"\n") != len(headers) or headers.pop(b"content-length", None) != b"%d" % body_length:
             return
-        before, _, after = text.partition(_LENGTH_END % body_length)
+        before, _, after = text.rpartition(_LENGTH_END % body_length)
         if not before.lower().endswith(_LENGTH_START) or after[:2] not in (b"", b"\r\n"):
             return
         if len(self._heads) >= MAX_KNOWN:
