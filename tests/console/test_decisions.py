@@ -41,6 +41,18 @@ async def test_an_answer_is_for_one_question_only(node, account):
     assert await node.paid(account) == [1000]
 
 
+async def test_an_answer_that_names_no_question_is_for_the_one_that_was_shown(node, account):
+    run = await node.start("twice", account=account)
+    await node.settled(run)
+    await node.operate("decide", id=run, verdict="approve")
+    assert (await node.operate("run", id=run, wait=30, peek=True))["waiting"][0]["step"] == "tax"
+    assert "have not been shown" in (await node.post("api/decide", id=run, verdict="approve")).text
+    assert await node.paid(account) == [1000]
+    await node.operate("run", id=run)
+    await node.operate("decide", id=run, verdict="approve")
+    assert (await node.settled(run))["state"] == "done"
+
+
 async def test_a_repeated_answer_is_not_saved_for_the_next_question(node, account, tmp_path):
     run = await node.start("branches", account=account, file=str(tmp_path / "never"))
 

@@ -30,7 +30,7 @@ async def test_a_price_is_shown_and_debts_are_not_added_to_earnings(node, visit)
     await expect(page.locator(".facts div")).to_have_text(["You owe0.20", "You are owed0.704"])
 
 
-async def test_any_failure_is_found_and_its_cause_is_shown_but_not_stored(node, visit):
+async def test_any_failure_is_found_and_its_cause_is_shown_but_not_stored_as_text(node, visit):
     fay = await node.token("fay", "intern")
     await node.call("shop:price", fay, item="tea")
     await node.call("shop:price", fay, item="saffron-4711")

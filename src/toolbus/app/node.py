@@ -123,7 +123,7 @@ class Node:
         await add(FileEditsPlugin(config, pool, self.versions, Node.temporary))
         await add(MarketEntriesPlugin(config, self.market))
         await add(ConnectingPlugin(config, self.auth))
-        await add(TracesPlugin(store, self.audit, self.runs))
+        await add(TracesPlugin(store, logins.encryption_key, self.audit, self.runs))
 
     async def _add(self, plugin: P) -> P:
         await plugin.open()

@@ -3,6 +3,7 @@
 from typing import Any
 
 from toolbus.app.library_bus import Bus
+from toolbus.protocol.endpoint import RequestContext
 from toolbus.protocol.errors import UsageError
 
 
@@ -27,6 +28,6 @@ class RunResult(dict[str, Any]):
 
 
 async def result_of(bus: Bus, id: str) -> RunResult:
-    runner = bus.node.runs.runner
-    await runner.finish(id)
-    return RunResult(await runner.run_store.show(id))
+    runs = bus.node.runs
+    await runs.runner.finish(id)
+    return RunResult(await runs.run(RequestContext(bus.caller), id))

@@ -1,4 +1,4 @@
-"""Deleting the audit's rows, and past approvals, when they are too old or too many."""
+"""Deleting the audit's rows, causes and past approvals when they are too old or too many."""
 
 import json
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from toolbus.audit.ingest import lock_audit
 from toolbus.policy.settings import DEFAULT_KEEP, DEFAULT_MAX_ROWS, AuditSettings
 from toolbus.store.clock import retention_time
 from toolbus.store.database import Store
-from toolbus.store.tables import approvals, audit, audit_shares, marks
+from toolbus.store.tables import approvals, audit, audit_shares, causes, marks
 
 _BATCH_SIZE = 10_000  # Rows in one transaction, which other writers wait for.
 _COLLECTED_WITHIN = 3600  # Seconds in which a waiting call may still read its expired approval.
@@ -30,6 +30,7 @@ def _delete_some(store: Store, connection: sa.Connection, settings: AuditSetting
     connection.execute(
         approvals.delete().where(approvals.c.created < oldest, approvals.c.expires < now - _COLLECTED_WITHIN)
     )
+    connection.execute(causes.delete().where(causes.c.at < int(oldest * 1e6)))
     expired = sa.select(audit.c.id).where(audit.c.at < int(oldest * 1e6)).order_by(audit.c.at).limit(_BATCH_SIZE)
     return _delete(connection, expired) or _delete_surplus(connection, int(max_rows))
 

@@ -119,7 +119,7 @@ def resume(
     environ = model_environ()
 
     async def begin(operations: Operate) -> Any:
-        stale = (approve or edit) and (await operations("run", id=id))["state"] in ("stopped", "failed")
+        stale = (approve or edit) and (await operations("run", id=id, peek=True))["state"] in ("stopped", "failed")
         if stale or not verdicts:  # An approval applies only to something that the user has been shown.
             return await operations("resume", id=id, environ=environ, budget=limits)
         decision = {"verdict": verdicts[0], "step": step, "reason": reason, "value": value}

@@ -7,6 +7,8 @@ CREATE TABLE audit ( id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, at BIGINT NO
 
 CREATE TABLE audit_shares ( holder VARCHAR NOT NULL, held BIGINT NOT NULL, PRIMARY KEY (holder) );
 
+CREATE TABLE causes ( trace VARCHAR NOT NULL, at BIGINT NOT NULL, account VARCHAR NOT NULL, sealed BLOB NOT NULL, PRIMARY KEY (trace, at) );
+
 CREATE TABLE console_spent ( id VARCHAR NOT NULL, expires FLOAT NOT NULL, PRIMARY KEY (id) );
 
 CREATE TABLE journals ( name VARCHAR NOT NULL, segment INTEGER NOT NULL, position BIGINT NOT NULL, begun BLOB NOT NULL, PRIMARY KEY (name) );
@@ -42,6 +44,8 @@ CREATE TABLE results ( handle VARCHAR NOT NULL, user VARCHAR NOT NULL, account V
 CREATE TABLE run_records ( run VARCHAR NOT NULL, "key" VARCHAR NOT NULL, revision INTEGER NOT NULL, facts BLOB NOT NULL, body BLOB NOT NULL, PRIMARY KEY (run, "key") );
 
 CREATE TABLE runs ( id VARCHAR NOT NULL, agent VARCHAR NOT NULL, caller VARCHAR NOT NULL, title VARCHAR NOT NULL, trace VARCHAR NOT NULL, state VARCHAR NOT NULL, attempt INTEGER NOT NULL, executor VARCHAR NOT NULL, started FLOAT NOT NULL, seen FLOAT NOT NULL, task BLOB NOT NULL, outcome BLOB, conversation VARCHAR, turn INTEGER DEFAULT '1' NOT NULL, PRIMARY KEY (id) );
+
+CREATE TABLE shown_questions ( run VARCHAR NOT NULL, caller VARCHAR NOT NULL, questions BLOB NOT NULL, PRIMARY KEY (run, caller) );
 
 CREATE TABLE sign_in_grants ( id VARCHAR NOT NULL, holder VARCHAR NOT NULL, client VARCHAR NOT NULL, token BLOB NOT NULL, identity JSON, generation INTEGER NOT NULL, rotated FLOAT NOT NULL, expires FLOAT NOT NULL, PRIMARY KEY (id) );
 
@@ -81,6 +85,10 @@ CREATE INDEX ix_audit_tool_outcome ON audit (tool, outcome, at) WHERE outcome <>
 
 CREATE INDEX ix_audit_trace ON audit (trace);
 
+CREATE INDEX ix_causes_account ON causes (account, at);
+
+CREATE INDEX ix_causes_at ON causes (at);
+
 CREATE INDEX ix_console_spent_expires ON console_spent (expires);
 
 CREATE UNIQUE INDEX ix_market_listings_version ON market_listings (name, version);
@@ -117,4 +125,4 @@ CREATE INDEX ix_tasks_process ON tasks (process);
 
 CREATE INDEX ix_tool_changes_server ON tool_changes (server);
 
-INSERT INTO alembic_version VALUES ('v12');
+INSERT INTO alembic_version VALUES ('v13');

@@ -150,6 +150,18 @@ audit = Table(
     sqlite_autoincrement=True,
 )
 
+# Why calls failed. A row belongs to the audit's row with the same trace and time.
+causes = Table(
+    "causes",
+    metadata,
+    Column("trace", String, primary_key=True),
+    Column("at", BigInteger, primary_key=True),
+    Column("account", String, nullable=False),  # Whose share it uses.
+    Column("sealed", LargeBinary, nullable=False),
+    Index("ix_causes_account", "account", "at"),
+    Index("ix_causes_at", "at"),
+)
+
 # How many audit rows each caller or peer has. Triggers on `audit` keep it up to date.
 audit_shares = Table(
     "audit_shares",
@@ -211,6 +223,15 @@ run_records = Table(
     Column("facts", LargeBinary, nullable=False),  # Small, for whoever watches the run.
     Column("body", LargeBinary, nullable=False),  # Arguments and result.
     Index("ix_run_records_revision", "run", "revision"),
+)
+
+# The questions of a run that a caller was last shown.
+shown_questions = Table(
+    "shown_questions",
+    metadata,
+    Column("run", String, primary_key=True),
+    Column("caller", String, primary_key=True),
+    Column("questions", LargeBinary, nullable=False),
 )
 
 # Past requests that an agent completed, and how it did so.

@@ -12,7 +12,7 @@ from toolbus.protocol.errors import UsageError, not_found
 from toolbus.protocol.json import JsonObject, decode, encode
 from toolbus.store.clock import retention_time
 from toolbus.store.database import Store
-from toolbus.store.tables import run_records, runs
+from toolbus.store.tables import run_records, runs, shown_questions
 
 KEPT_FOR = 90 * 86400
 OVER = ("done", "cancelled")
@@ -183,7 +183,8 @@ class RunStore:
     async def prune(self) -> None:
         oldest = await self._store.write(retention_time) - KEPT_FOR
         old = runs.c.started < oldest, runs.c.seen < oldest
-        await self._store.execute(run_records.delete().where(run_records.c.run.in_(sa.select(runs.c.id).where(*old))))
+        for table in (run_records, shown_questions):
+            await self._store.execute(table.delete().where(table.c.run.in_(sa.select(runs.c.id).where(*old))))
         await self._store.execute(runs.delete().where(*old))
 
 

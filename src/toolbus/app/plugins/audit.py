@@ -93,10 +93,6 @@ class AuditPlugin(Plugin):
             equal, since=since, until=until, before=before, after=after, without=without, limit=limit
         )
 
-    def cause_of(self, row: JsonObject) -> str | None:
-        """Why a call of `audit` failed, if this process still knows."""
-        return self.log.recorder.causes.of(row["trace"], to_micros(datetime.fromisoformat(row["time"])))
-
     @operation("audit_end", needs="owner")
     async def audit_end(self, ctx: RequestContext) -> JsonObject:
         """The `id` after which `audit` gives only calls that are yet to be stored, and any `damage` to journals."""

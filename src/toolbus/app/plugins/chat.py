@@ -88,7 +88,8 @@ class ChatPlugin(Plugin):
             return None
         if message.attachments:
             raise UsageError("The agent waits for an answer in words. Attach the files to your next message.")
-        return await self._runs.decide(ctx, row.id, "answer", asked["step"], value=text, environ=environ)
+        question = {"step": asked["step"], "shown": asked["shown"]}
+        return await self._runs.decide(ctx, row.id, "answer", value=text, environ=environ, **question)
 
     @operation("chat_events", needs="anyone")
     async def chat_events(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 from toolbus.agents.agent_options import ModelChoice
 from toolbus.agents.chat.messages import Message
+from toolbus.agents.runs.shown_questions import ShownQuestions, meant_question
 from toolbus.app.arguments import from_words
 from toolbus.app.http_server import HttpServer
 from toolbus.app.operations import Constraint, Reason, operation
@@ -62,6 +63,7 @@ class RunsPlugin(Plugin):
         approvals: ApprovalsPlugin,
     ) -> None:
         self._store = store
+        self._shown_questions = ShownQuestions(store)
         self._catalog = catalog
         self._gateway = gateway
         self._tokens = tokens
@@ -182,7 +184,7 @@ class RunsPlugin(Plugin):
             return (inputs or {}) | from_words("the agent", open_ended, words or [])
 
         id = await self.runner.start(_detached(ctx), written, request, typed, id, environ, path, message)
-        return await self.run(ctx, id)
+        return await self._show(ctx, id)
 
     @operation("runs", needs="anyone")
     async def runs(
@@ -198,13 +200,24 @@ class RunsPlugin(Plugin):
 
     @operation("run", needs="anyone")
     async def run(
-        self, ctx: RequestContext, id: str, since: int = 0, wait: Annotated[float, Constraint(ge=0, le=30)] = 0
+        self,
+        ctx: RequestContext,
+        id: str,
+        since: int = 0,
+        wait: Annotated[float, Constraint(ge=0, le=30)] = 0,
+        peek: bool = False,
     ) -> JsonObject:
         """A run with its steps, whose `needs` make a graph, and its decisions.
 
         Give the last answer's `revision` as `since` to get only what has changed. `wait` is how many seconds to wait
-        first, if it is running.
+        first, if it is running. With `peek`, its questions do not count as shown to the caller. See `decide`.
         """
+        run = await self._show(ctx, id, since, wait)
+        if not peek:
+            await self._shown_questions.remember(run, ctx.caller.name)
+        return run
+
+    async def _show(self, ctx: RequestContext, id: str, since: int = 0, wait: float = 0) -> JsonObject:
         show = self.runner.run_store.show
         if not (wait and await self.runner.settled(id, wait)):
             run = await show(id, self._caller_filter(ctx), since)
@@ -246,26 +259,34 @@ class RunsPlugin(Plugin):
 
         With `edit`, `value` is the new arguments or steps. With `done`, it may be the write's result as text.
         With `answer`, it is the answer to the model's question.
-        Give the question's `shown`, and the answer is refused if the run has since gone on to another question.
+        The answer is refused if the run has gone on to another question than the one with this `shown`.
+        Without `shown`, it is for the question that `run` last gave to this caller.
         """
         from toolbus.agents.runs.decisions import Decision
 
-        run = await self.run(ctx, id)
-        questions = [each for each in run["waiting"] if step in (None, each["step"])]
+        run = await self._show(ctx, id)
+        if run["state"] == "running" and not (run["waiting"] or step or shown):
+            run = await self._first_question(ctx, id)
+        known = await self._shown_questions.known_at_decision(run, ctx.caller.name)
         if shown:
-            step = step or next((each["step"] for each in questions if each.get("shown") == shown), None)
-        elif len(questions) == 1:  # Whatever the run asks later, this answer was not meant for it.
-            step = questions[0]["step"]
-            shown = questions[0].get("shown")
-        may_be_a_repeat = any(each["decision"] == verdict for each in run["decisions"])
-        if run["state"] == "running" and may_be_a_repeat and not (step or questions):
-            raise UsageError(f"The run {id!r} is running, and asks nothing now. See: toolbus runs {id}")
+            step = step or next((each["step"] for each in run["waiting"] if each.get("shown") == shown), None)
+        else:
+            step, shown = meant_question(run, known, verdict, step)
         decision = Decision(verdict, ctx.caller.name, step, reason, value, shown)
         if budget or not await self.runner.decide_while_running(ctx, id, decision):
-            await self.run(ctx, id, wait=30)  # Another process may still be running other branches.
+            await self._show(ctx, id, wait=30)  # Another process may still be running other branches.
             await self._resume(ctx, id, decision, environ, budget)
+        questions = [each for each in run["waiting"] if each["step"] == step]
         await self._cancel_approvals(run, [each["why"] for each in questions if each["question"] == "approval"])
-        return await self.run(ctx, id)
+        return await self._show(ctx, id)
+
+    async def _first_question(self, ctx: RequestContext, id: str) -> JsonObject:
+        """Wait for a running run to ask. A decision that comes before any later question may be a repeat."""
+        if await self._shown_questions.last(id, ctx.caller.name) is None:
+            run = await self._show(ctx, id, wait=30)
+            if run["waiting"] or run["state"] != "running":
+                return run
+        raise UsageError(f"The run {id!r} is running, and asks nothing now. See: toolbus runs {id}")
 
     async def _cancel_approvals(self, run: JsonObject, messages: list[str]) -> None:
         """Cancel the run's requests for approval that these messages name, as it no longer waits for them."""
@@ -282,7 +303,7 @@ class RunsPlugin(Plugin):
             raise McpError(DENIED, "Only the owner may raise a run's budget.")
         row = await self.runner.run_store.find(id, self._caller_filter(ctx))
         await self.runner.resume(_detached(ctx), row, decision, environ, budget)
-        return await self.run(ctx, id)
+        return await self._show(ctx, id)
 
     @operation("cancel", needs="anyone")
     async def cancel(self, ctx: RequestContext, id: str, reason: Reason = "") -> JsonObject:
@@ -291,7 +312,7 @@ class RunsPlugin(Plugin):
         if not await self.runner.run_store.cancel(id, ctx.caller.name, reason):
             raise UsageError(f"The run {id!r} is {row.state if row.state == 'cancelled' else 'done'} already.")
         await self.runner.stop(id)
-        run = await self.run(ctx, id)
+        run = await self._show(ctx, id)
         unfinished = [step for step in run["steps"] if step["state"] in ("waiting", "interrupted")]
         await self._cancel_approvals(run, [step["summary"] for step in unfinished])
         return run
@@ -301,7 +322,7 @@ class RunsPlugin(Plugin):
         """Stop a run that this node is working on, so that it can be resumed."""
         await self.runner.run_store.find(id, self._caller_filter(ctx))
         await self.runner.stop(id)
-        return await self.run(ctx, id)
+        return await self._show(ctx, id)
 
     @operation("learned", needs="anyone")
     async def learned(self, ctx: RequestContext, limit: Annotated[int, Constraint(ge=1, le=2000)] = 50) -> JsonObject:

@@ -1,20 +1,27 @@
-"""A trace as a tree, put together from the audit and the runs' journals. It needs no collector."""
+"""A trace as a tree, put together from the audit and the runs' step logs. It needs no collector."""
 
+import asyncio
 import time
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from typing import Annotated
 
 import sqlalchemy as sa
 
+from toolbus._util.times import to_micros
 from toolbus.agents.settings import SERVER
 from toolbus.app.operations import Constraint, operation
 from toolbus.app.plugin import Plugin
 from toolbus.app.plugins.audit import AuditPlugin
 from toolbus.app.plugins.runs import RunsPlugin
+from toolbus.audit.causes import CauseStore
 from toolbus.protocol.endpoint import OWNER, RequestContext
+from toolbus.protocol.errors import UsageError
 from toolbus.protocol.json import JsonObject
-from toolbus.store.database import Store
+from toolbus.store.cipher import Cipher
+from toolbus.store.database import Store, StoreError
 from toolbus.store.tables import runs
 
 MOST_CALLS = 2000
@@ -76,18 +83,35 @@ def tree(spans: list[JsonObject]) -> list[JsonObject]:
 
 
 class TracesPlugin(Plugin):
-    def __init__(self, store: Store, audit: AuditPlugin, runs: RunsPlugin) -> None:
+    def __init__(self, store: Store, key: Callable[[], str], audit: AuditPlugin, runs: RunsPlugin) -> None:
         self._store = store
         self._audit = audit
         self._runs = runs
+        self._causes = CauseStore(store, Cipher(key), audit.log.recorder.causes)
+
+    async def open(self) -> None:
+        self._saving = asyncio.create_task(self._save_causes_periodically())
+
+    async def close(self) -> None:
+        self._saving.cancel()
+        await self._save_causes()
+
+    async def _save_causes_periodically(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            await self._save_causes()
+
+    async def _save_causes(self) -> None:
+        with suppress(StoreError, UsageError):  # The audit reports a store or a state folder that cannot be written.
+            await self._causes.save()
 
     @operation("trace", needs="anyone")
     async def trace(self, ctx: RequestContext, id: Annotated[str, Constraint(pattern="^[0-9a-f]{32}$")]) -> JsonObject:
         """A trace's runs, steps, model calls and calls, as `spans` that name their `parent`. `cut` says that there
-        were too many. A failed call has its `cause` while this node remembers it. All but the owner get only their
-        own."""
+        were too many. A failed call has its `cause`. All but the owner get only their own."""
         rows = await self._audit.audit(ctx, trace=id, limit=MOST_CALLS)
-        spans = [_of_call(row, self._audit.cause_of(row)) for row in rows]
+        causes = await self._causes.of_trace(id)
+        spans = [_of_call(row, causes.get(to_micros(datetime.fromisoformat(row["time"])))) for row in rows]
         query = sa.select(runs.c.id).where(runs.c.trace.like(f"00-{id}-%")).order_by(runs.c.started).limit(MOST_RUNS)
         if spans:
             query = query.where(runs.c.started.between(spans[-1]["start"] - _NEAR, spans[0]["start"] + _NEAR))
@@ -95,5 +119,5 @@ class TracesPlugin(Plugin):
             query = query.where(runs.c.caller == ctx.caller.name)
         found = await self._store.rows(query)
         for (run,) in found:
-            spans += _of_run(await self._runs.run(ctx, run))
+            spans += _of_run(await self._runs.run(ctx, run, peek=True))
         return {"id": id, "spans": tree(spans), "cut": len(rows) == MOST_CALLS or len(found) == MOST_RUNS}

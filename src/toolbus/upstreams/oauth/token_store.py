@@ -1,23 +1,17 @@
 """The values of one sign-in, or one user's own secrets, encrypted in the store."""
 
 import hashlib
-import os
 import time
 from collections.abc import Callable
-from functools import cached_property
-from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
 from toolbus.protocol.json import canonical
+from toolbus.store.cipher import Cipher
 from toolbus.store.database import Store
 from toolbus.store.tables import logins
 
-if TYPE_CHECKING:
-    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-
 TOKENS = "tokens"  # The name of the value that holds them, as the SDK's `StoredTokens`.
-_NONCE = 12
 
 
 class TokenStore:
@@ -25,36 +19,17 @@ class TokenStore:
 
     def __init__(self, store: Store, secret: Callable[[], str], server: str, caller: str, terms: object) -> None:
         self._store = store
-        self._secret = secret
+        self._cipher = Cipher(secret)
         self.server = server
         self.caller = caller
         self._prefix = hashlib.sha256(canonical([server, caller, terms])).hexdigest()
         self.unreadable = False  # Whether the tokens, when last read, were encrypted with another key.
 
-    @cached_property
-    def _cipher(self) -> "AESGCM":
-        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-
-        return AESGCM(hashlib.sha256(self._secret().encode()).digest())
-
-    def _encrypt(self, key: str, value: str) -> bytes:
-        # The key is authenticated too, so that a value copied to another caller's row cannot be decrypted.
-        nonce = os.urandom(_NONCE)
-        return nonce + self._cipher.encrypt(nonce, value.encode(), key.encode())
-
-    def _decrypt(self, key: str, sealed: bytes) -> str | None:
-        from cryptography.exceptions import InvalidTag
-
-        try:
-            return self._cipher.decrypt(sealed[:_NONCE], sealed[_NONCE:], key.encode()).decode()
-        except InvalidTag:
-            return None
-
     async def get(self, name: str) -> str | None:
         key = f"{self._prefix}/{name}"
         current = logins.c.expires.is_(None) | (logins.c.expires > time.time())
         rows = await self._store.rows(sa.select(logins.c.sealed).where(logins.c.key == key, current))
-        value = self._decrypt(key, rows[0].sealed) if rows else None
+        value = self._cipher.decrypt(key, rows[0].sealed) if rows else None
         if name == TOKENS:
             self.unreadable = bool(rows) and value is None
         return value
@@ -62,12 +37,12 @@ class TokenStore:
     async def swap(self, name: str, expected: str | None, value: str | None, ttl: float | None = None) -> bool:
         """Store `value`, or delete with None, if the stored value is `expected`. Return whether it was."""
         key = f"{self._prefix}/{name}"
-        new = {"sealed": self._encrypt(key, value or ""), "expires": ttl and time.time() + ttl}
+        new = {"sealed": self._cipher.encrypt(key, value or ""), "expires": ttl and time.time() + ttl}
 
         def work(connection: sa.Connection) -> bool:
             connection.execute(logins.delete().where(logins.c.expires <= time.time()))
             sealed = connection.scalar(sa.select(logins.c.sealed).where(logins.c.key == key))
-            if (sealed and self._decrypt(key, sealed)) != expected:
+            if (sealed and self._cipher.decrypt(key, sealed)) != expected:
                 return False
             if sealed is None:
                 row = self._store.insert(logins).values(key=key, server=self.server, caller=self.caller, **new)
@@ -79,7 +54,7 @@ class TokenStore:
 
     async def put(self, name: str, value: str) -> None:
         key = f"{self._prefix}/{name}"
-        row = {"key": key, "server": self.server, "caller": self.caller, "sealed": self._encrypt(key, value)}
+        row = {"key": key, "server": self.server, "caller": self.caller, "sealed": self._cipher.encrypt(key, value)}
         await self._store.execute(self._store.upsert(logins, **row))
 
     async def delete(self, name: str) -> None:

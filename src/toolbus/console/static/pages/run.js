@@ -15,8 +15,8 @@ const PAUSE = 500;
 
 /** Only what has changed is fetched, until the run's state changes, which may change every step's. */
 async function loadRun(id, earlier, signal) {
-  const news = earlier && (await operate("run", { id, since: earlier.revision }, signal));
-  if (!news || news.state !== earlier.state) return operate("run", { id }, signal);
+  const news = earlier && (await operate("run", { id, since: earlier.revision, peek: true }, signal));
+  if (!news || news.state !== earlier.state) return operate("run", { id, peek: true }, signal);
   const steps = new Map([...earlier.steps, ...news.steps].map((step) => [step.id, step]));
   return { ...earlier, ...news, steps: [...steps.values()], decisions: [...earlier.decisions, ...news.decisions] };
 }

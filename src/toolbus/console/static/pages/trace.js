@@ -7,7 +7,7 @@ import { badge, block, card, empty, facts, heading, json, link, loaded, mono, no
 
 const MISHAPS = ["invalid", "not_found", "limited", "unknown"]; // Amber, but each fails its step.
 const NOTHING = empty("Nothing in this trace", "Its calls have not ended yet, are someone else's, or are older than the audit keeps.");
-const NO_CAUSE = "Its cause is not known here. A node keeps the causes of its own latest failures, until it stops.";
+const NO_CAUSE = "Its cause is not known. Only the causes of each caller's latest 100 failures are kept.";
 
 const hasFailed = (span) => toneOf(span.outcome) === "bad" || MISHAPS.includes(span.outcome);
 

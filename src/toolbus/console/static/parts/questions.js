@@ -70,7 +70,7 @@ const Question = component(() => {
 export function questions(page, run, outermost = run) {
   return run.waiting.map((asked) => {
     const innerQuestions = (inner) => questions(page, inner, outermost);
-    const inner = asked.inner_run && loaded(live("run", { id: asked.inner_run }, 1000), innerQuestions);
+    const inner = asked.inner_run && loaded(live("run", { id: asked.inner_run, peek: true }, 1000), innerQuestions);
     return h("div.stack", { key: asked.shown }, inner, Question({ page, run, asked, outermost }));
   });
 }
