@@ -56,11 +56,7 @@ async def app(scope, receive, send):
     await send({"type": "http.response.body", "body": body})
 
 
-if sys.argv[2:]:
-    import uvicorn
-
-    uvicorn.run(app, port=int(sys.argv[2]), lifespan="off", log_level="error", timeout_keep_alive=600)
-else:
+def serve_stdio():
     pending = []
     while chunk := os.read(0, 2**20):
         *lines, rest = chunk.split(b"\n") if b"\n" in chunk else [chunk]
@@ -69,3 +65,12 @@ else:
             sys.stdout.buffer.flush()
             pending = []
         pending.append(rest)
+
+
+if __name__ == "__main__":
+    if sys.argv[2:]:
+        import uvicorn
+
+        uvicorn.run(app, port=int(sys.argv[2]), lifespan="off", log_level="error", timeout_keep_alive=600)
+    else:
+        serve_stdio()

@@ -138,6 +138,74 @@ async def test_a_server_that_says_when_to_come_back_is_not_asked_sooner():
     assert len(calls) == 1 and raised.value.data == {"retryAfter": 7}
 
 
+@pytest.mark.parametrize("ends", [True, False])
+async def test_a_stream_that_goes_on_after_its_reply_is_used_again_or_closed(ends):
+    answered = asyncio.Event()
+    connections = []
+
+    async def on_call(request, message):
+        connections.append(request.transport)
+        response = await stream(request, event(json.dumps(reply(message, {"content": []})).encode()))
+        await (answered if ends else asyncio.Event()).wait()
+        return response
+
+    async def on_get(request):
+        return web.Response(status=405)
+
+    async with behind_a_bus(in_session(on_call, on_get), **LEGACY) as bus:
+        assert not (await bus.call("up:write")).is_error
+        answered.set()
+        if not ends:
+            await until(connections[0].is_closing)
+            return
+        while connections.count(connections[0]) < 2:
+            assert not connections[0].is_closing()
+            await bus.call_all([("up:write", {})] * len(connections))
+
+
+@pytest.mark.parametrize("sends_head", [False, True])
+async def test_a_cancelled_call_closes_its_connection(sends_head):
+    connections = asyncio.Queue()
+
+    async def answer(request):
+        if (await request.json())["method"] != "tools/call":
+            return await stateless(None)(request)
+        if sends_head:
+            await stream(request)
+        connections.put_nowait(request.transport)
+        await asyncio.Event().wait()
+
+    async with behind_a_bus(answer) as bus:
+        await bus.tools()
+        call = asyncio.create_task(bus.call("up:write"))
+        connection = await connections.get()
+        call.cancel()
+        await until(connection.is_closing)
+
+
+@pytest.mark.parametrize("kind", ["application/json", "text/event-stream"])
+async def test_a_whole_response_without_the_reply_fails_its_call_at_once(kind):
+    other = b'{"jsonrpc":"2.0","method":"notifications/other"}'
+    body = other if "json" in kind else event(other)
+    async with behind_a_bus(stateless(lambda *_: web.Response(body=body, content_type=kind))) as bus:
+        with pytest.raises(McpError, match="without a reply"):
+            await bus.call("up:write")
+
+
+async def test_a_call_that_is_redirected_is_sent_once_to_each_address():
+    paths = []
+
+    def on_call(request, message):
+        paths.append(request.path)
+        if request.path == "/":
+            return web.Response(status=307, headers={"location": "/moved"})
+        return web.json_response(reply(message, {"content": []}))
+
+    async with behind_a_bus(stateless(on_call)) as bus:
+        assert not (await bus.call("up:write")).is_error
+    assert paths == ["/", "/moved"]
+
+
 async def test_a_failed_call_is_freed_without_the_collector():
     async with behind_a_bus(stateless(lambda request, message: web.Response(status=503))) as bus:
         await bus.tools()

@@ -43,6 +43,20 @@ def test_events_are_the_same_however_they_are_cut(events, end, cuts):
     assert fed(Events(), data.encode(), cuts) == [("message", "\n".join(lines).encode()) for lines in events]
 
 
+FIELDS = st.sampled_from([b"event: message", b"event: other", b"data: a", b"data: ", b"data:b", b"id: 1", b": c", b""])
+LINES = st.tuples(FIELDS, st.sampled_from([b"\n", b"\r\n", b"\r", b"\n\n", b"\r\n\r\n", b""])).map(b"".join)
+
+
+@given(st.lists(st.lists(LINES, max_size=3).map(b"".join)))
+@example([b"event: other\n", b"data: a\n\n", b"data: a\n", b"data: a\r\n\r\n", b"data: a\rdata: a\n\n"])
+def test_whole_events_are_read_as_they_are_byte_by_byte(chunks):
+    whole = Events()
+    single = Events()
+    found = [each for chunk in chunks for each in whole.feed(chunk)]
+    assert found == [each for byte in b"".join(chunks) for each in single.feed(bytes([byte]))]
+    assert whole.last_id == single.last_id
+
+
 @pytest.mark.parametrize("stream", [b"data: " + b"x" * 101 + b"\n", b"data: x\n" * 200, b"data\n" * 200])
 def test_an_event_past_the_limit_is_refused(stream):
     with pytest.raises(ValueError, match="over 100 bytes"):

@@ -1,14 +1,18 @@
 """The two HTTP transports: Streamable HTTP, and the HTTP+SSE that it replaced."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
+from time import monotonic
 from urllib.parse import urljoin
 
 from toolbus._util.backoff import Backoff
+from toolbus._util.deadlines import DeadlineTimer
 from toolbus._util.task_set import TaskSet
-from toolbus.client.http_client import HttpClient, Response
+from toolbus.client.http_client import HttpClient, Response, SentRequest
 from toolbus.client.memory_limit import too_costly
-from toolbus.client.transport import PendingRequest, Transport
+from toolbus.client.transport import Carrier, PendingRequest, Transport
 from toolbus.protocol.errors import McpError, OutcomeUnknown, TransportError, Unavailable
 from toolbus.protocol.framing import Events
 from toolbus.protocol.headers import MODERN_ERRORS
@@ -17,7 +21,9 @@ from toolbus.protocol.unparsed import WORTH_LEAVING
 
 _POST = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
 _GET = {"accept": "text/event-stream"}
+_NO_REPLY = "ended its response without a reply"
 _MIN_RESUME_DELAY = 0.05
+_END_AFTER_REPLY = 1.0  # Seconds for which a stream may stay open after its reply.
 _LISTEN_BACKOFF = Backoff(0.5, 30.0)
 _SIGN_IN = (
     ": it rejected the token, which may be mistyped, expired, revoked or missing."
@@ -60,6 +66,12 @@ def _within_memory_limit(data: bytes) -> bytes:
     return data
 
 
+def _fail(call: PendingRequest | None, error: Exception) -> None:
+    error.__traceback__ = error.__context__ = None
+    if call:
+        call.fail(error if isinstance(error, McpError) else OutcomeUnknown(f"broke the protocol: {error}"))
+
+
 class _HttpTransport(Transport):
     def __init__(self, url: str, http: HttpClient) -> None:
         super().__init__()
@@ -79,17 +91,22 @@ class _HttpTransport(Transport):
     ) -> None:
         if self._closed:  # A call that is given up now still tries to send its cancellation.
             return
-        task = self._tasks.start(self._post_or_fail(encode(message), call, headers or {}))
+        self._send(encode(message), call, headers or {})
+
+    def _send(self, body: bytes, call: PendingRequest | None, headers: dict[str, str]) -> None:
+        self._start(partial(self._post, body, call, headers), call)
+
+    def _start(self, post: Callable[[], Awaitable[None]], call: PendingRequest | None) -> asyncio.Task[None]:
+        task = self._tasks.start(self._post_or_fail(post, call))
         if call:
             call.carrier = task
+        return task
 
-    async def _post_or_fail(self, body: bytes, call: PendingRequest | None, headers: dict[str, str]) -> None:
+    async def _post_or_fail(self, post: Callable[[], Awaitable[None]], call: PendingRequest | None) -> None:
         try:
-            await self._post(body, call, headers)
+            await post()
         except (McpError, ValueError) as error:
-            error.__traceback__ = error.__context__ = None
-            if call:
-                call.fail(error if isinstance(error, McpError) else OutcomeUnknown(f"broke the protocol: {error}"))
+            _fail(call, error)
         finally:
             if call:  # Tracebacks lead back to the call. Without that cycle, it is freed as soon as it ends.
                 call.carrier = None
@@ -136,19 +153,53 @@ class _HttpTransport(Transport):
 class StreamableHttpTransport(_HttpTransport):
     kind = "http"
 
+    def __init__(self, url: str, http: HttpClient) -> None:
+        super().__init__(url, http)
+        self._ending_streams: DeadlineTimer[Carrier] = DeadlineTimer(lambda reader: reader.cancel())
+
     @property
     def stateful(self) -> bool:
         return self._session is not None
 
+    def _post_headers(self, headers: dict[str, str]) -> dict[str, str]:
+        return {**_POST, **self._session_headers(), **headers}
+
+    def _send(self, body: bytes, call: PendingRequest | None, headers: dict[str, str]) -> None:
+        opens_session = self.version is None and not headers
+        if call and not opens_session and (sent := self._http.post_now(self._url, self._post_headers(headers), body)):
+            sent.on_message = partial(self._deliver_only_message, call)
+            sent.on_other = partial(self._read_in_task, sent, call)
+            call.carrier = sent
+        else:
+            super()._send(body, call, headers)
+
+    def _deliver_only_message(self, call: PendingRequest, data: bytes) -> None:
+        call.carrier = None
+        try:
+            self._deliver(data, call)
+        except (McpError, ValueError) as error:
+            _fail(call, error)
+        if not call.reply.done():
+            call.fail(OutcomeUnknown(_NO_REPLY))
+
+    def _read_in_task(self, sent: SentRequest, call: PendingRequest) -> None:
+        if not self._closed:
+            task = self._start(lambda: self._read_response(sent.exchange(), call), call)
+            task.add_done_callback(lambda _: sent.cancel())  # The task may be cancelled before it starts.
+
     async def _post(self, body: bytes, call: PendingRequest | None, headers: dict[str, str]) -> None:
+        exchange = self._http.request("POST", self._url, self._post_headers(headers), body)
+        await self._read_response(exchange, call, opens_session=self.version is None and not headers)
+
+    async def _read_response(
+        self, exchange: AbstractAsyncContextManager[Response], call: PendingRequest | None, opens_session: bool = False
+    ) -> None:
         events = None
         try:
-            async with self._http.request(
-                "POST", self._url, _POST | self._session_headers() | headers, body
-            ) as response:
+            async with exchange as response:
                 if response.status >= 300:
                     raise await self._failure(response, call)
-                if self.version is None and not headers:
+                if opens_session:
                     self._session = response.headers.get("mcp-session-id")
                 if response.streams:
                     events = Events()
@@ -176,21 +227,27 @@ class StreamableHttpTransport(_HttpTransport):
                 if name == "message":
                     self._deliver(data, call)
             if call and call.reply.done():
-                if not response.has_arrived():  # The stream should end now. If it does, its connection is used again.
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(1):
-                            await response.read()
+                if call.carrier and not response.has_arrived():
+                    await self._wait_for_end(response, call.carrier)
                 return
+
+    async def _wait_for_end(self, response: Response, reader: Carrier) -> None:
+        """A stream should end after its reply. If it does, its connection is used again."""
+        self._ending_streams.watch(reader, monotonic() + _END_AFTER_REPLY)
+        try:
+            await response.read()
+        finally:
+            self._ending_streams.cancel(reader)
 
     async def _resume(self, events: Events | None, call: PendingRequest) -> None:
         """A legacy server may close a call's stream, or the network may cut it. The rest is there to be fetched."""
         if not (events and events.last_id and self.version):
-            raise OutcomeUnknown("ended its response without a reply")
+            raise OutcomeUnknown(_NO_REPLY)
         await asyncio.sleep(1 if events.retry is None else max(events.retry, _MIN_RESUME_DELAY))
         with suppress(TransportError):  # Such an error is about the GET. The call itself did arrive.
             if await self._get(events, call):
                 return
-        raise OutcomeUnknown("ended its response without a reply, and would not resume it")
+        raise OutcomeUnknown(f"{_NO_REPLY}, and would not resume it")
 
     async def _get(self, events: Events, call: PendingRequest | None) -> bool:
         """Read one GET stream until it ends or is cut. Return whether the server has one."""

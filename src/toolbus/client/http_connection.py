@@ -1,6 +1,7 @@
 """One HTTP/1.1 connection to a server. It carries one request at a time, and httptools parses the responses."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Self, cast
 
 import httptools
@@ -31,6 +32,7 @@ class ClientConnection(asyncio.Protocol):
         self._is_complete = True
         self.status = 0  # Until the head has arrived.
         self.headers: CIMultiDict[str] = CIMultiDict()
+        self.on_progress: Callable[[ClientConnection], None] | None = None  # For a reader that does not await `more`.
         self.idle_since = 0.0  # Zero until it has carried a request.
 
     def _new_parser(self) -> httptools.HttpResponseParser:
@@ -62,11 +64,15 @@ class ClientConnection(asyncio.Protocol):
             if self._is_complete:
                 raise StopAsyncIteration
             await self.more()
-        if self._buffered > _MOST_BUFFERED and not self.transport.is_closing():
+        if len(self._pieces[0]) < WORTH_COPYING:
+            data = b"".join(self._pieces)
+            self._pieces.clear()
+        else:
+            data = self._pieces.pop(0)
+        was_paused = self._buffered > _MOST_BUFFERED
+        self._buffered -= len(data)
+        if was_paused and self._buffered <= _MOST_BUFFERED and not self.transport.is_closing():
             self.transport.resume_reading()
-        data = b"".join(self._pieces)
-        self._pieces.clear()
-        self._buffered = 0
         return data
 
     def more(self) -> asyncio.Future[None]:
@@ -79,6 +85,16 @@ class ClientConnection(asyncio.Protocol):
     def is_complete(self) -> bool:
         """Whether the whole response has arrived."""
         return self._is_complete
+
+    def is_waiting_for_body(self) -> bool:
+        """Whether nothing has happened yet, apart from the head of a plain success."""
+        if self._pieces or self._is_complete or self._problem:
+            return False
+        return not self.status or (self.status == 200 and "set-cookie" not in self.headers)
+
+    def whole_body(self) -> bytes | None:
+        """The body, if all of it has arrived. This leaves it unread."""
+        return b"".join(self._pieces) if self._is_complete else None
 
     def finish(self) -> bool:
         """Drop what is unread of the response. Return whether the connection can carry another request."""
@@ -98,7 +114,9 @@ class ClientConnection(asyncio.Protocol):
         self._wake()
 
     def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
+        if self.on_progress:
+            self.on_progress(self)
+        elif self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
     # What the event loop reports

@@ -10,9 +10,10 @@ from urllib.parse import urljoin
 from yarl import URL
 
 from toolbus._version import TOOLBUS_VERSION
-from toolbus.client.http_client import Credentials, Response, origin
+from toolbus.client.http_client import Credentials, Response, SentRequest, origin
 from toolbus.client.http_connection import ClientConnection
 from toolbus.client.http_pool import ConnectionPool, basic_credentials
+from toolbus.client.sent_request import RequestOnConnection
 from toolbus.protocol.errors import OutcomeUnknown, Unavailable
 
 if TYPE_CHECKING:
@@ -79,20 +80,52 @@ class OriginClient:
         pool = self._pool or self._prepare()
         return _Exchange(pool, self._send(pool, verb, url, headers, body))
 
+    def post_now(self, url: str, headers: dict[str, str], body: bytes) -> SentRequest | None:
+        pool = self._pool
+        signed_in = self._credentials.current_headers() if self._credentials else {}
+        if pool is None or signed_in is None:
+            return None
+        sent = headers | signed_in if signed_in else headers
+        try:
+            head = self._head("POST", url, sent, body)
+        except Unavailable:  # `request` will report it.
+            return None
+        connection = pool.take_idle()
+        if connection is None:
+            return None
+        connection.send(head, body)
+
+        def resume() -> _Exchange:
+            return _Exchange(pool, self._send(pool, "POST", url, headers, body, (connection, sent)))
+
+        return RequestOnConnection(pool, connection, resume)
+
     async def _send(
-        self, pool: ConnectionPool, verb: str, url: str, headers: dict[str, str], body: bytes | None
+        self,
+        pool: ConnectionPool,
+        verb: str,
+        url: str,
+        headers: dict[str, str],
+        body: bytes | None,
+        first_try: tuple[ClientConnection, dict[str, str]] | None = None,
     ) -> ClientConnection:
-        """Return the connection on which the head of the final response has arrived."""
+        """Return the connection on which the head of the final response has arrived.
+
+        If the request has been sent once already, `first_try` has the connection and the headers of that.
+        """
         tries = 0
         while True:
             tries += 1
             may_repeat = tries < _MOST_TRIES
-            sent = headers | await self._credentials.headers() if self._credentials else headers
-            head = self._head(verb, url, sent, body)
-            connection = pool.take_idle() or await self._open(pool)
+            if first_try and tries == 1:
+                connection, sent = first_try
+            else:
+                sent = headers | await self._credentials.headers() if self._credentials else headers
+                head = self._head(verb, url, sent, body)
+                connection = pool.take_idle() or await self._open(pool)
+                connection.send(head, body or b"", is_head_only=verb == "HEAD")
             is_final = False
             try:
-                connection.send(head, body or b"", is_head_only=verb == "HEAD")
                 while not connection.status:
                     await connection.more()
                 if self._is_mcp and "set-cookie" in connection.headers:

@@ -3,10 +3,16 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from toolbus.protocol.endpoint import RequestContext
 from toolbus.protocol.json import JsonObject
+
+
+class Carrier(Protocol):
+    """What reads a call's response over HTTP."""
+
+    def cancel(self) -> object: ...
 
 
 @dataclass(slots=True, eq=False)
@@ -21,7 +27,7 @@ class PendingRequest:
     timeout: float | None
     is_relayed: bool = False  # As in `Request`.
     input_requests: int = 0  # Input requests that wait for the caller. The timeout is paused meanwhile.
-    carrier: asyncio.Task[None] | None = None  # Over HTTP, the task that reads its response.
+    carrier: Carrier | None = None
 
     def fail(self, error: Exception) -> None:
         if not self.reply.done():

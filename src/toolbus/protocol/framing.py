@@ -1,8 +1,11 @@
 """Cutting a stream of bytes into lines, and lines into server-sent events."""
 
+import re
+
 from toolbus.protocol.json import MAX_MESSAGE
 
 _SHORT_CHUNK = 2**14
+_USUAL_START = re.compile(rb"(?:event: message\r?\n)?data: ")
 
 
 class Lines:
@@ -55,12 +58,15 @@ class Events:
         self._id = self.last_id
         self._event = b""
         self._after_return = False
+        self._is_between_events = True
         self._data: bytes | None = None  # The event's first line of data.
         self._more = bytearray()  # Its other lines, each after a line end.
 
     def feed(self, chunk: bytes) -> list[tuple[str, bytes]]:
         if not chunk:
             return []
+        if self._is_between_events and len(chunk) <= self._limit and (data := only_message(chunk)):
+            return [("message", data)]
         skip = self._after_return and chunk.startswith(b"\n")
         self._after_return = chunk.endswith(b"\r")
         if skip or b"\r" in chunk:
@@ -81,6 +87,7 @@ class Events:
             self.last_id = self._id
         if self._size() + self._lines.unfinished > self._limit + len(b"data: "):
             raise self._too_large()
+        self._is_between_events = chunk.endswith(b"\n\n") and not self._after_return
         return events
 
     def _size(self) -> int:
@@ -90,8 +97,12 @@ class Events:
         return ValueError(f"an event is over {self._limit} bytes")
 
     def _field(self, line: bytes) -> None:
-        name, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
-        value = value.removeprefix(b" ")
+        if line.startswith(b"data: "):  # The other way would copy a long line twice.
+            name = b"data"
+            value = line[len(b"data: ") :]
+        else:
+            name, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
+            value = value.removeprefix(b" ")
         if name == b"data":
             if self._data is None:
                 self._data = value
@@ -105,6 +116,16 @@ class Events:
             self._id = value.decode(errors="replace")
         elif name == b"retry" and value.isdigit() and len(value) < 10:
             self.retry = int(value) / 1000
+
+
+def only_message(stream: bytes) -> bytes | None:
+    """The data, if this is one whole message with one line of data and no id. Most replies arrive like that."""
+    start = _USUAL_START.match(stream)
+    end = b"\r\n\r\n" if stream.endswith(b"\r\n\r\n") else b"\n\n"
+    if start is None or not stream.endswith(end):
+        return None
+    data = stream[start.end() : -len(end)]
+    return data if data.find(b"\n") < 0 and data.find(b"\r") < 0 else None
 
 
 def event(data: bytes, name: bytes = b"message") -> bytes:

@@ -50,6 +50,12 @@ class _WatchedCredentials:
         self._secrets.add_sign_in(headers)
         return headers
 
+    def current_headers(self) -> dict[str, str] | None:
+        headers = self._credentials.current_headers()
+        if headers:
+            self._secrets.add_sign_in(headers)
+        return headers
+
     async def renew(self, sent: Mapping[str, str], status: int, challenge: str) -> bool:
         return await self._credentials.renew(sent, status, challenge)
 

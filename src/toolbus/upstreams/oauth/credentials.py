@@ -60,9 +60,13 @@ class OAuthCredentials:
             return "signed in"
         return "signed out" if await self._token_store.get(_REFUSAL) else None
 
-    async def headers(self) -> dict[str, str]:
+    def current_headers(self) -> dict[str, str] | None:
         now = time.time()
-        if now < self._reread_at or (self._reading.locked() and now < self._good_until):
+        is_current = now < self._reread_at or (self._reading.locked() and now < self._good_until)
+        return self._headers if is_current else None
+
+    async def headers(self) -> dict[str, str]:
+        if self.current_headers() is not None:
             return self._headers
         async with self._reading:
             if time.time() >= self._reread_at:

@@ -47,6 +47,9 @@ class _OptionalSignIn:
     async def headers(self) -> dict[str, str]:
         return await self._credentials.headers()
 
+    def current_headers(self) -> dict[str, str] | None:
+        return self._credentials.current_headers()
+
     async def renew(self, sent: Mapping[str, str], status: int, challenge: str) -> bool:
         try:
             return await self._credentials.renew(sent, status, challenge)

@@ -64,6 +64,9 @@ class _AsgiClient:
         self._app = app
         self._serving = TaskSet()
 
+    def post_now(self, url: str, headers: dict[str, str], body: bytes) -> None:
+        """An app always needs a task."""
+
     @asynccontextmanager
     async def request(
         self, verb: str, url: str, headers: dict[str, str], body: bytes | None = None
