@@ -2,6 +2,7 @@
 
 import asyncio
 from contextvars import ContextVar
+from io import BytesIO
 from time import monotonic, thread_time
 from typing import Any
 
@@ -94,15 +95,16 @@ class Body:
         return message
 
     async def read_bytes(self, scope: Scope, receive: Receive, caller: str, limit: int) -> bytes:
-        return bytes(await self._receive(scope, receive, caller, limit, Cost()))
+        return await self._receive(scope, receive, caller, limit, Cost())
 
-    async def _receive(self, scope: Scope, receive: Receive, caller: str, limit: int, cost: Cost) -> Any:
+    async def _receive(self, scope: Scope, receive: Receive, caller: str, limit: int, cost: Cost) -> bytes:
         declared = dict(scope["headers"]).get(b"content-length", b"")
         length = int(declared) if declared.isdigit() else 0
-        data = bytearray()
+        data = BytesIO()  # Unlike a bytearray, it becomes bytes without a copy.
+        received = 0
         began = monotonic()
         while True:
-            needed = max(length, len(data))
+            needed = max(length, received)
             if needed > limit:
                 raise _too_long(limit)
             if needed > max(self._arriving, TINY):
@@ -113,15 +115,15 @@ class Body:
             if event["type"] != "http.request":
                 raise HttpError(400, "The request ended early.")
             chunk = event.get("body", b"")
-            data += chunk
-            if len(data) > _MEDIUM:
-                cost.feed(chunk if cost.length else bytes(data))
-            if len(data) > limit:
+            received += data.write(chunk)
+            if received > _MEDIUM:
+                cost.feed(chunk if cost.length else data.getvalue())
+            if received > limit:
                 raise _too_long(limit)
             self._check_cost(cost.total)
             if not event.get("more_body"):
-                return data
-            if self._memory.waiting and monotonic() - began > _GRACE + len(data) / _SLOWEST:
+                return data.getvalue()
+            if self._memory.waiting and monotonic() - began > _GRACE + received / _SLOWEST:
                 raise HttpError(408, "The request arrives too slowly while others wait for memory. Send it again.")
 
     def _guess_length(self, received: int, limit: int) -> int:

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from hashlib import sha256
+from importlib.util import find_spec
 from itertools import islice
 from typing import Any
 
@@ -11,6 +12,7 @@ from toolbus.protocol.json import JsonObject, encode
 
 MOST_NAMES = 50
 LONGEST_NAME = 100
+_LARGE = 2**19  # Bytes from which the quicker hash is worth its import.
 _HARMLESS_HEADERS = frozenset(
     b"accept content-length content-type host mcp-method mcp-protocol-version origin traceparent user-agent".split()
 )
@@ -46,8 +48,19 @@ class Fingerprints:
 
     def arguments(self, arguments: Mapping[str, Any]) -> JsonObject:
         """Return each argument's name, with `hash:size` in place of its value."""
-        encoded = ((name, encode(value)) for name, value in islice(arguments.items(), MOST_NAMES))
-        return {name[:LONGEST_NAME]: f"{self.of(data)}:{len(data)}" for name, data in encoded}
+        return {name[:LONGEST_NAME]: self._described(value) for name, value in islice(arguments.items(), MOST_NAMES)}
+
+    def _described(self, value: Any) -> str:
+        is_long_text = type(value) is str and len(value) >= _LARGE
+        data = value.encode("utf-8", "surrogatepass") if is_long_text else encode(value)
+        hash = self.of_large if len(data) >= _LARGE and _has_cryptography() else self.of
+        return f"{hash(data)}:{len(data)}"
+
+
+@cache
+def _has_cryptography() -> bool:
+    """The portable profile does not."""
+    return find_spec("cryptography") is not None
 
 
 def redacted(headers: Mapping[bytes, bytes]) -> JsonObject:
