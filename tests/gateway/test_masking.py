@@ -8,7 +8,7 @@ from urllib.parse import quote
 import pytest
 from conformance.client import sign_in
 from gateway.rig import bus_of, served
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from mcp.types import ElicitResult
 from support import NODE, NODE_BIN, sdk_client
@@ -17,6 +17,7 @@ from upstreams.oauth.provider import Provider
 from toolbus import Server
 from toolbus.client.masking import SecretMasker
 from toolbus.client.secret_values import Secret, find_secrets
+from toolbus.policy import redaction
 from toolbus.policy.redaction import Redactor
 
 KEY = 'k3y/with+"odd"&chars'
@@ -153,6 +154,34 @@ def test_a_password_that_is_a_word_is_masked_only_as_a_password():
 )
 def test_redaction_inside_chinese_text(kind, hidden, kept):
     assert Redactor([kind]).text(f"这是{hidden}请保密{kept}") == f"这是[hidden]请保密{kept}"
+
+
+SECRETS = [
+    *(GITHUB, "xoxb-0123456789", "AKIA" + "A1" * 8, "eyJabcdefgh.eyJabcdefgh." + "s-" * 8, "a@b.cn", "a_%+-.9@x-1.org"),
+    *("4111 1111 1111 1111", "3782-822463-10005", "378282246310005", "NO9386011117947", "11010519491231002X"),
+    "DE89 3704 0044 0532 0130 00",
+]
+AROUND = st.sampled_from([*"aZ1 -_.@\\\n这😀", "\\n", "-a", "1.", " " * 250, "a" * 60, "b" * 250, "这" * 250])
+
+
+def searched_whole(text):
+    rules = [
+        (redaction.KEY_FORMATS, bool),
+        (redaction._EMAIL, bool),
+        (redaction._IBAN, redaction._is_iban),
+        (redaction._CHINESE_ID, redaction._is_chinese_id),
+        (redaction._CARD, redaction._is_card),
+    ]
+    for pattern, is_valid in rules:
+        text = pattern.sub(lambda found, is_valid=is_valid: "[hidden]" if is_valid(found[0]) else found[0], text)
+    return text
+
+
+@given(st.lists(st.sampled_from(SECRETS) | AROUND).map("".join))
+@example("!".join(SECRETS))
+@example(("这" * 300).join(SECRETS))
+def test_redaction_finds_what_a_search_of_the_whole_text_finds(text):
+    assert Redactor(["secrets", "email", "iban", "cn_id", "card"]).text(text) == searched_whole(text)
 
 
 server = Server("people")

@@ -70,6 +70,7 @@ class Masker(ABC):
 
     async def call(self, handler: Handler, request: Request, ctx: RequestContext) -> JsonObject:
         """Run a handler, and mask all that it sends to the caller."""
+        request.is_relayed = False
         inner = replace(ctx, channel=_MaskedChannel(ctx.channel, self))
         try:
             result = await handler(request, inner)

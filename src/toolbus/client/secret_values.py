@@ -3,6 +3,7 @@
 import base64
 import os
 import re
+import string
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -33,7 +34,10 @@ KEY_FORMATS = re.compile(
     "|".join(rf"{prefix}(?:(?<![A-Za-z0-9]{prefix})|(?<=\\[nrt]{prefix}))(?:{rest})" for prefix, rest in _KEYS),
     re.ASCII,
 )
-PASSWORD_IN_ADDRESS = re.compile(r"(://[^/:@\s]{0,200}:)([^/@\s]{1,500})(?=@)")
+# `redact` searches only where a key could be, so these two must hold for every format above.
+KEY_ALPHABET = string.ascii_letters + string.digits + "_.-"
+SHORTEST_KEY = 15
+PASSWORD_IN_ADDRESS = re.compile(r"(://[^/:@\s]{0,200}+:)([^/@\s]{1,500}+)(?=@)")
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SECRET_WORD = re.compile(

@@ -2,14 +2,16 @@
 
 import asyncio
 import re
+import string
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
 from toolbus.client.masking import HIDDEN, Masker
-from toolbus.client.secret_values import KEY_FORMATS, PASSWORD_IN_ADDRESS
-from toolbus.protocol.json import JsonObject, encode
+from toolbus.client.secret_values import KEY_ALPHABET, KEY_FORMATS, PASSWORD_IN_ADDRESS, SHORTEST_KEY
+from toolbus.protocol.json import JsonObject, packed_length
 
 _LARGEST_ON_THE_LOOP = 2**16  # Bytes of a result.
+_LEAST_STRETCH = 256  # Characters. In a text with very many candidates, a search for each would be slower.
+_LOOKAHEAD = 2  # Characters after a match that a pattern may look at.
 # Every boundary is ASCII, because Chinese text has no spaces between words. `\n` may be an escape in JSON text.
 _START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))"
 _END = r"(?![A-Za-z0-9])"
@@ -47,49 +49,89 @@ def _is_chinese_id(text: str) -> bool:
     return sum(digit * 2**position for position, digit in enumerate(digits)) % 11 == 1
 
 
-@dataclass(frozen=True)
 class _Format:
-    """A search for `pattern` is slow, so it starts only where a quick search has found the `hint`.
+    """A search for `pattern` is slow, so it covers only the stretches of a text that could hold a match.
 
-    Every match must contain the hint, after at most `before_hint` characters.
+    Those are found in the text's outline, which has `a` for each character of the `alphabet`, `@` for itself if it is
+    in the alphabet, and a space for any other. Every match must have only characters of the alphabet, and `shape`
+    in its outline. If there is a `hint`, every match must start with it.
     """
 
-    pattern: re.Pattern[str]
-    hint: re.Pattern[str]
-    is_valid: Callable[[str], bool] = bool
-    before_hint: int = 0
+    def __init__(
+        self,
+        pattern: re.Pattern[str],
+        alphabet: str,
+        shape: bytes,
+        *,
+        hint: str = "",
+        is_valid: Callable[[str], bool] = bool,
+        least_stretch: int = _LEAST_STRETCH,
+    ) -> None:
+        self._pattern = pattern
+        self._shape = shape
+        self._hint = re.compile(hint) if hint else None
+        self._is_valid = is_valid
+        self._least_stretch = least_stretch
+        self._table = bytearray(b" " * 256)
+        for character in alphabet:
+            self._table[ord(character)] = ord("@" if character == "@" else "a")
 
     def hide(self, text: str) -> str:
+        if len(text) < len(self._shape):
+            return text
+        outline = text.encode("ascii", "replace").translate(self._table)  # It has one byte for each character.
         parts = []
-        position = 0
-        while hint := self.hint.search(text, position):
-            found = self.pattern.search(text, max(position, hint.start() - self.before_hint))
-            if found is None:
-                break
-            parts.append(text[position : found.start()])
-            parts.append(HIDDEN if self.is_valid(found[0]) else found[0])
-            position = found.end()
-        return "".join([*parts, text[position:]]) if parts else text
+        copied = 0
+        end = 0
+        while (inside := outline.find(self._shape, end)) >= 0:
+            start = outline.rfind(b" ", end, inside) + 1
+            end = outline.find(b" ", inside + self._least_stretch)
+            if end < 0:
+                end = len(text)
+            for found in self._matches(text, start, end):
+                if self._is_valid(found[0]):
+                    parts.append(text[copied : found.start()])
+                    copied = found.end()
+        return HIDDEN.join([*parts, text[copied:]]) if parts else text
+
+    def _matches(self, text: str, start: int, end: int) -> Iterable[re.Match[str]]:
+        if self._hint:
+            hint = self._hint.search(text, start, end)
+            if hint is None:
+                return ()
+            start = hint.start()
+        return self._pattern.finditer(text, start, end + _LOOKAHEAD)
+
+
+_KEY = _Format(KEY_FORMATS, KEY_ALPHABET, b"a" * SHORTEST_KEY)
 
 
 def _hide_keys(text: str) -> str:
-    text = _PRIVATE_KEY.sub(HIDDEN, text)
-    text = PASSWORD_IN_ADDRESS.sub(rf"\1{HIDDEN}", text)
-    return KEY_FORMATS.sub(HIDDEN, text)
+    if "-----BEGIN " in text:
+        text = _PRIVATE_KEY.sub(HIDDEN, text)
+    if "://" in text:
+        text = PASSWORD_IN_ADDRESS.sub(rf"\1{HIDDEN}", text)
+    return _KEY.hide(text)
 
 
 _RULES: dict[str, Callable[[str], str]] = {
     "secrets": _hide_keys,
-    "email": _Format(_EMAIL, re.compile("@"), before_hint=64).hide,
-    "iban": _Format(_IBAN, re.compile("[A-Z][A-Z][0-9]{2}[A-Z0-9 ]{10}"), _is_iban).hide,
-    "cn_id": _Format(_CHINESE_ID, re.compile("[1-8][0-9]{16}"), _is_chinese_id).hide,
-    "card": _Format(_CARD, re.compile("[2-6][0-9]{3}[0-9 -]{11}"), _is_card).hide,
+    "email": _Format(_EMAIL, string.ascii_letters + string.digits + "_.%+-@", b"a@aaaa", least_stretch=0).hide,
+    "iban": _Format(
+        _IBAN,
+        string.ascii_uppercase + string.digits + " ",
+        b"a" * 14,
+        hint="[A-Z][A-Z][0-9]{2}[A-Z0-9 ]{10}",
+        is_valid=_is_iban,
+    ).hide,
+    "cn_id": _Format(_CHINESE_ID, string.digits + "Xx", b"a" * 18, hint="[1-8][0-9]{16}", is_valid=_is_chinese_id).hide,
+    "card": _Format(_CARD, string.digits + " -", b"a" * 15, hint="[2-6][0-9]{3}[0-9 -]{11}", is_valid=_is_card).hide,
 }
 
 
 def _is_large(result: JsonObject) -> bool:
     try:
-        return len(encode(result)) > _LARGEST_ON_THE_LOOP
+        return packed_length(result) > _LARGEST_ON_THE_LOOP
     except RecursionError:
         return True
 

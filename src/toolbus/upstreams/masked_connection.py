@@ -70,7 +70,6 @@ class _MaskedConnection:
     async def handle(self, request: Request, ctx: RequestContext) -> JsonObject:
         secrets = self._secrets
         if not secrets.current.is_empty:
-            request.is_relayed = False
             return await secrets.call(self._connection.handle, request, ctx)
         result = await self._connection.handle(request, ctx)
         if not secrets.current.is_empty:  # This request was the first to use a sign-in.
