@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import until
 
 from toolbus import Agent, UsageError
-from toolbus.agents.runs import runner
+from toolbus.agents.runs import attempt_executor, runner
 from toolbus.agents.workflow.templates import TemplateError, check, mentions, render
 
 
@@ -249,7 +249,7 @@ def test_a_number_that_json_lacks_is_refused(tmp_path, number):
 
 
 async def test_a_result_is_kept_while_another_branch_is_still_at_work(world, monkeypatch):
-    monkeypatch.setattr(runner, "HEARTBEAT_INTERVAL", 3600)
+    monkeypatch.setattr(attempt_executor, "HEARTBEAT_INTERVAL", 3600)
     steps = [{"id": "slow", "tool": "shop:slow"}, order("quick", needs=[])]
     running = asyncio.create_task(world.agent(steps=steps).run(id="r"))
     await until(lambda: len(world.orders) == 2)

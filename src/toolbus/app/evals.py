@@ -88,7 +88,7 @@ async def evaluate(
 async def _run_case(case: Case, file: Path, config: Config, state: State | None, recording: Recording) -> JsonObject:
     calls = _CallLog(case)
     async with Bus(config, [calls], state=state) as bus:
-        bus.node.runs.runner.recording = recording
+        bus.node.runs.runner.executor.recording = recording
         agent = Agent.from_file(file, bus)
         began = time.monotonic()
         try:

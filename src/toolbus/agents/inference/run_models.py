@@ -2,11 +2,10 @@
 
 import asyncio
 import re
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 from pydantic_ai import messages as wire
 from pydantic_ai.exceptions import ModelHTTPError
@@ -19,7 +18,8 @@ from toolbus.agents.inference.recording import Recording
 from toolbus.agents.inference.transfer import OnText, send
 from toolbus.agents.llm import client
 from toolbus.agents.llm.models import Model
-from toolbus.agents.runs.context import MAX_SUMMARY, RunContext, RunFailed
+from toolbus.agents.llm.replies import reply_once
+from toolbus.agents.runs.context import RunContext, RunFailed
 from toolbus.protocol.errors import UsageError
 from toolbus.protocol.json import JsonObject
 
@@ -60,30 +60,7 @@ class RunModels:
         self, key: str, messages: list[Any], tool_definitions: Sequence[JsonObject] = (), **overrides: Any
     ) -> wire.ModelResponse:
         """Make a request that is not part of the agent's conversation, unless the step log has its reply."""
-        step_log = self.run.step_log
-        record = step_log.records.get(key)
-        if record and record.state == "done":
-            return cast(wire.ModelResponse, wire.ModelMessagesTypeAdapter.validate_python(record.result)[0])
-        self.run.require_model_budget()
-        await self.run.fail_if_token_ended()
-        record = step_log.change(step_log.open(key, "model"), state="running", started=time.time())
-        step_log.save_soon()
-        try:
-            model = self.as_model(**overrides)
-            response = await client.request_model(model, messages, tool_definitions, self.run.ctx.trace)
-        except BaseException as error:
-            step_log.change(record, state="failed", ended=time.time(), summary=str(error)[:MAX_SUMMARY])
-            raise
-        step_log.change(
-            record,
-            state="done",
-            ended=time.time(),
-            tokens=[record.tokens[0] + response.usage.input_tokens, record.tokens[1] + response.usage.output_tokens],
-            summary=(response.text or "")[:MAX_SUMMARY],
-            result=wire.ModelMessagesTypeAdapter.dump_python([response], mode="json"),
-        )
-        step_log.save_soon()
-        return cast(wire.ModelResponse, response)
+        return await reply_once(self.run, key, self.as_model(**overrides), messages, tool_definitions)
 
     async def request(
         self, messages: list[Any], settings: Any, parameters: ModelRequestParameters, overrides: JsonObject

@@ -1,18 +1,15 @@
 """The model as one run uses it: what it is told first, and its replies, each of which is kept in the step log."""
 
-import time
 from collections.abc import Sequence
 from datetime import date
 from functools import partial
 from typing import Any
 
-from pydantic_ai import messages as wire
-
-from toolbus.agents.llm.client import request_model
 from toolbus.agents.llm.models import Model
 from toolbus.agents.llm.parsing import FinalAnswer
+from toolbus.agents.llm.replies import reply_once
 from toolbus.agents.llm.results import ResultPages
-from toolbus.agents.runs.context import MAX_SUMMARY, OverBudget, RunContext, RunFailed
+from toolbus.agents.runs.context import RunContext
 from toolbus.agents.skills import SkillReader
 from toolbus.protocol.endpoint import Request
 from toolbus.protocol.json import JsonObject, as_text
@@ -52,7 +49,6 @@ class ModelSession:
         self.server_notes: list[str] = []  # The servers' instructions, once the system prompt is made.
         self._instructions = instructions
         self._resources = resources
-        self._tokens = sum(run.step_log.tokens)
 
     async def system_prompt(self) -> str:
         """A resumed run gets the same date and the same instructions from servers."""
@@ -82,31 +78,4 @@ class ModelSession:
         self, key: str, messages: list[Any], tool_definitions: Sequence[JsonObject], form: JsonObject | None = None
     ) -> Any:
         """Return the model's next message. If the step log has it already, the model is not asked again."""
-        step_log = self.run.step_log
-        most = self.run.budget.tokens
-        record = step_log.records.get(key)
-        if record and record.state == "done":
-            return wire.ModelMessagesTypeAdapter.validate_python(record.result)[0]
-        if self._tokens >= most:
-            raise OverBudget(f"The budget of {most:,} tokens is spent.", "tokens", 2 * self._tokens)
-        await self.run.fail_if_token_ended()
-        record = step_log.change(step_log.open(key, "model"), state="running", started=time.time())
-        if self.run.calls:
-            await step_log.save()
-        else:  # There is no result to keep yet, only progress to show.
-            step_log.save_soon(0.05)
-        try:
-            response = await request_model(self.model, messages, tool_definitions, self.run.ctx.trace, form)
-        except RunFailed as error:
-            step_log.change(record, state="failed", ended=time.time(), summary=str(error)[:MAX_SUMMARY])
-            raise
-        used = [response.usage.input_tokens, response.usage.output_tokens]
-        self._tokens += sum(used)
-        reply = ", ".join(call.tool_name for call in response.tool_calls) or response.text or ""
-        kept = wire.ModelMessagesTypeAdapter.dump_python([response], mode="json")
-        tokens = [before + now for before, now in zip(record.tokens, used, strict=True)]
-        step_log.change(
-            record, state="done", ended=time.time(), tokens=tokens, summary=reply[:MAX_SUMMARY], result=kept
-        )
-        step_log.save_soon()
-        return response
+        return await reply_once(self.run, key, self.model, messages, tool_definitions, form)

@@ -5,44 +5,36 @@ import contextvars
 import os
 import re
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from toolbus._util.task_set import TaskSet
-from toolbus.agents.agent_options import ModelChoice
 from toolbus.agents.chat.messages import Message
 from toolbus.agents.chat.store import Continuation, Conversations
-from toolbus.agents.definition import Definition, parse
-from toolbus.agents.execution import AgentExecution, check
-from toolbus.agents.inference.access import ModelAccess
-from toolbus.agents.inference.recording import Recording
+from toolbus.agents.execution import check
 from toolbus.agents.inputs import input_schema, with_defaults
 from toolbus.agents.learning.learning import Learning
-from toolbus.agents.llm.models import RECORDED, Model, Models, choose_all
-from toolbus.agents.runs.attempt import Attempt, account_of, starter
-from toolbus.agents.runs.budgets import budget_of, has_file, raise_budget
+from toolbus.agents.runs.attempt import Attempt, account_of
+from toolbus.agents.runs.attempt_executor import AttemptExecutor, RunnerConfig, parse_definition
+from toolbus.agents.runs.budgets import raise_budget
 from toolbus.agents.runs.checkpoints import LeaseLost, StepLog
-from toolbus.agents.runs.context import RunContext
 from toolbus.agents.runs.decisions import Decision, check_edit, doubt_interrupted_writes, reset_for_retry, waiting
 from toolbus.agents.runs.executors import HEARTBEAT_INTERVAL, QUIET, is_remote
+from toolbus.agents.runs.late_writes import LateWrites
 from toolbus.agents.runs.store import OVER, RunStore, state_of
 from toolbus.agents.toolset import Toolset
 from toolbus.agents.workflow.graph import in_thread_if_large
 from toolbus.audit.middleware import TRACEPARENT
 from toolbus.auth.tokens import ApiTokens
 from toolbus.gateway.gateway import Gateway
-from toolbus.gateway.settings import Fallback
 from toolbus.protocol.endpoint import RequestContext
 from toolbus.protocol.errors import LIMITED, McpError, UsageError
 from toolbus.protocol.json import JsonObject, decode, encode
 from toolbus.protocol.revisions import TOOL
 from toolbus.store.database import Store, StoreError
-from toolbus.store.outages import despite_outage, is_outage
-from toolbus.telemetry import agent_spans
-from toolbus.telemetry.errors import reported
 from toolbus.telemetry.spans import new_trace
 
 MAX_RUNS = 512  # In flight or queued, in one node. A caller is refused once it has as many as are still free.
@@ -51,32 +43,21 @@ STOPPING = 10.0  # Seconds that an attempt gets to record that it stopped. It ca
 _PRUNE_EVERY = 3600
 
 
-class RunnerConfig(Protocol):
-    """The current configuration, which may change while the runner lives."""
-
-    configured: Mapping[str, Definition]
-    fallbacks: dict[str, dict[str, Fallback]]
-    model: ModelChoice
-
-
 class Runner:
     def __init__(
         self, store: Store, gateway: Gateway, tokens: ApiTokens, learning: Learning, config: RunnerConfig
     ) -> None:
         self._store = store
         self._gateway = gateway
-        self._learning = learning
         self._config = config
         self.run_store = RunStore(store)
         self.conversations = Conversations(store, self.run_store)
-        self._models = Models()
-        self._tokens = tokens
         self._attempts: dict[tuple[str, int], Attempt] = {}
         self._environs: dict[str, Mapping[str, str]] = {}  # Of the latest runs, for a resume that brings none.
         self._beginning: list[str] = []  # The accounts of the attempts that are being written to the store.
-        self._late_writes = TaskSet()  # Each records an attempt's end, as soon as the store is back.
+        self._late_writes = LateWrites()
+        self.executor = AttemptExecutor(store, gateway, tokens, learning, config, self._late_writes)
         self._prune_at = float("-inf")
-        self.recording: Recording | None = None  # Set while a test case runs.
 
     async def start(
         self,
@@ -94,7 +75,7 @@ class Runner:
         `inputs` receives the schema of the inputs, and returns their values.
         `file` is the agent's path. It is empty if there is none, and None for a configured agent.
         """
-        agent = await _parse(raw_definition)
+        agent = await parse_definition(raw_definition)
         attempt = Attempt(ctx, environ or {})
         if id is not None and not re.fullmatch(r"\w[\w.-]{0,99}", id):
             raise UsageError("A run's id must be 1 to 100 letters, digits, dots, _ or -.")
@@ -112,7 +93,7 @@ class Runner:
         given = await with_defaults(agent, schema, before.inputs_for(schema) | inputs(schema), ctx.caller.name)
         await check(agent, toolset, request, given)
         if agent.needs_model:
-            self._chosen_models(agent, attempt)
+            self.executor.chosen_models(agent, attempt)
         elif not agent.model:
             attempt.environ = {}
         task = {"agent": raw_definition, "request": request, "inputs": given, "caller": asdict(ctx.caller)}
@@ -160,7 +141,7 @@ class Runner:
         if not decision:
             step_log.decide(None, "resume", outcome.get("error") or f"It was {state}.", ctx.caller.name)
         task = decode(row.task)
-        agent = await _parse(task["agent"])
+        agent = await parse_definition(task["agent"])
         await raise_budget(agent, task, step_log, self._config.configured, budget or {}, ctx.caller.name)
         environ = {**self._environs.get(row.id, {}), **(environ or {})} if agent.needs_model or agent.model else {}
         attempt = Attempt(ctx, environ, account=account_of(task))
@@ -215,7 +196,7 @@ class Runner:
             yield
         except (StoreError, asyncio.CancelledError):  # The write may have succeeded even so.
             self._beginning.append(attempt.account)  # It keeps its slot until we know.
-            releasing = self._write_late(partial(self._release_unless_begun, id, number))
+            releasing = self._late_writes.start_write(partial(self._release_unless_begun, id, number))
             releasing.add_done_callback(lambda _: self._beginning.remove(attempt.account))
             raise
         finally:
@@ -226,13 +207,6 @@ class Runner:
         row = await self.run_store.get(id)
         if row and row.state == "running" and not self._attempts_of(id):
             await self.run_store.release(id, number, "It was interrupted as it began.")
-
-    def _write_late(self, write: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
-        async def keep_trying() -> None:
-            with suppress(LeaseLost, StoreError):
-                await despite_outage(write, forever=True)
-
-        return self._late_writes.start(keep_trying())
 
     def _begin(self, id: str, number: int, attempt: Attempt) -> None:
         self._attempts[id, number] = attempt
@@ -248,17 +222,11 @@ class Runner:
         await self.execute(id, number)
 
     async def execute(self, id: str, number: int) -> None:
-        """Execute an attempt that this process holds. Whatever happens, the run does not stay `running`."""
+        """Execute an attempt that this process holds."""
         try:
-            await self._execute(id, number)
+            await self.executor.execute(id, number, self._attempts[id, number])
         except LeaseLost:
             return
-        except Exception as error:
-            release = partial(self.run_store.release, id, number, _explain(error))
-            try:
-                await release()
-            except StoreError:
-                self._write_late(release)
         if time.monotonic() >= self._prune_at:
             self._prune_at = time.monotonic() + _PRUNE_EVERY
             with suppress(StoreError):
@@ -266,94 +234,6 @@ class Runner:
 
     async def _prune(self) -> None:
         await self.run_store.prune()
-
-    async def _execute(self, id: str, number: int) -> None:
-        attempt = self._attempts[id, number]
-        step_log = StepLog(self._store, id, number)
-        row = await despite_outage(partial(self.run_store.find, id))
-        await step_log.load()
-        execution = asyncio.create_task(self._outcome(row, step_log, attempt))
-        attempt.execution = execution
-        if attempt.stopping:
-            execution.cancel()
-        try:
-            await _heartbeat_until_done(step_log, execution)
-        finally:
-            execution.cancel()
-            await asyncio.wait([execution])
-        outcome = {"state": "stopped"} if execution.cancelled() else execution.result()
-        state = outcome.pop("state")
-        save_end = partial(step_log.save_once, state=state, outcome=encode(outcome | step_log.usage))
-        try:
-            await despite_outage(save_end)
-        except StoreError as error:
-            if not is_outage(error):
-                raise
-            # The step log has results that the store lacks. Without them, a person would be asked about those writes.
-            self._write_late(save_end)
-        if attempt.run:
-            with suppress(StoreError):
-                await attempt.run.learn(succeeded=state == "done")
-
-    async def _outcome(self, row: Any, step_log: StepLog, attempt: Attempt) -> JsonObject:
-        with agent_spans.run(row.agent, row.id, row.trace) as span:
-            try:
-                outcome = await self._execute_agent(decode(row.task), str(span.trace), step_log, attempt)
-            except UsageError as error:
-                outcome = {"state": "failed", "error": str(error)}
-            except LeaseLost:
-                raise
-            except Exception as error:
-                outcome = {"state": "stopped", "error": _explain(error)}
-            span.outcome = outcome["state"]
-            return outcome
-
-    async def _execute_agent(self, task: JsonObject, trace: str, step_log: StepLog, attempt: Attempt) -> JsonObject:
-        """If a branch was answered meanwhile, begin again as a resume would: finished steps come from the step log."""
-        while True:
-            execution = await self._prepare(task, trace, step_log, attempt)
-            attempt.has_new_decision = False
-            outcome = await execution.outcome()
-            if outcome["state"] != "waiting" or not attempt.has_new_decision:
-                return outcome
-
-    async def _prepare(self, task: JsonObject, trace: str, step_log: StepLog, attempt: Attempt) -> AgentExecution:
-        agent = await _parse(task["agent"])
-        config = self._config
-        ctx = replace(attempt.ctx, caller=starter(task["caller"], attempt.ctx.caller), trace=trace, headers=None)
-        toolset = Toolset(self._gateway, ctx)
-        await toolset.resolve(agent)
-        budget = budget_of(agent, step_log)
-        deadline = min(ctx.deadline or float("inf"), time.monotonic() + budget.time)
-        others = {name: each.with_step_resources for name, each in config.configured.items()}
-        ctx = replace(ctx, caller=await toolset.caller(agent, others, config.fallbacks), deadline=deadline)
-        attempt.run = RunContext(
-            step_log,
-            self._gateway,
-            ctx,
-            request=task["request"],
-            inputs=task["inputs"],
-            tools=toolset.tools,
-            fallbacks=config.fallbacks,
-            settings=agent.orchestration,
-            budget=budget,
-            has_file=has_file(task, config.configured),
-            on_error=agent.on_error,
-            require_token=partial(self._tokens.require, ctx.caller),
-            learning=self._learning if agent.orchestration.learn and not self.recording else None,
-        )
-        models = ModelAccess(attempt.run, self._models, partial(self._chosen_models, agent, attempt), self.recording)
-        if models.is_configured:
-            attempt.run.sample = models.sample
-        attempt.run.streams = task.get("chat", False)
-        earlier, attachments = await despite_outage(partial(self.conversations.context_of, task))
-        return AgentExecution(agent, toolset, attempt.run, models, earlier, attachments)
-
-    def _chosen_models(self, agent: Definition, attempt: Attempt) -> list[Model]:
-        if self.recording and self.recording.replaying:
-            return [RECORDED]
-        environ = {**os.environ, **attempt.environ}
-        return choose_all(agent.model or environ.get("TOOLBUS_MODEL") or self._config.model, environ)
 
     def _attempts_of(self, id: str | None) -> list[Attempt]:
         """This process's attempts at one run or, if `id` is None, at all runs."""
@@ -390,23 +270,4 @@ class Runner:
         if self._late_writes:
             await asyncio.wait(self._late_writes, timeout=QUIET)
         await TaskSet([*self._late_writes, *self._tasks_of(None)]).stop()
-        await self._models.close()
-
-
-async def _parse(raw_definition: JsonObject) -> Definition:
-    return await in_thread_if_large(raw_definition, partial(parse, raw_definition))
-
-
-async def _heartbeat_until_done(step_log: StepLog, execution: asyncio.Task[JsonObject]) -> None:
-    while True:
-        done, _ = await asyncio.wait([execution], timeout=HEARTBEAT_INTERVAL)
-        if done:
-            return
-        with suppress(StoreError):
-            await step_log.heartbeat(waiting(step_log))
-
-
-def _explain(error: Exception) -> str:
-    if is_outage(error):
-        return f"{error} Resume the run when that is fixed."
-    return reported(error, "The run could not go on").message
+        await self.executor.close()

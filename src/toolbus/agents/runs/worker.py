@@ -73,7 +73,7 @@ class ClusterRunner(Runner):
     async def _execute_or_queue(self, id: str, number: int) -> None:
         attempt = self._attempts[id, number]
         # A command's own model variables are secrets that the store never holds.
-        if self._is_worker or attempt.environ or self.recording or not self.has_workers():
+        if self._is_worker or attempt.environ or self.executor.recording or not self.has_workers():
             return await self.execute(id, number)
         with suppress(McpError, UsageError):  # If it could not be queued, it is executed here.
             await self._enqueue(id, number, attempt.ctx.caller)
