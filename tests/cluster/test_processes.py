@@ -10,6 +10,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import psycopg
 import pytest
 from gateway.rig import words
 from mcp.types import ElicitResult
@@ -213,19 +214,36 @@ async def test_runs_go_to_a_worker_and_on_to_the_node_when_it_leaves(cluster, tm
     assert sorted(words(journal)) == ["cancelled-first", "moved-first", "moved-last", "one-first", "one-last"]
 
 
-async def test_a_run_that_leaves_the_queue_and_is_never_claimed_is_queued_again(cluster, tmp_path, monkeypatch):
-    from toolbus.agents.runs.queue import RunQueue
-
-    puts = itertools.chain([lambda *_: None], itertools.repeat(RunQueue.put))
-    monkeypatch.setattr(RunQueue, "put", lambda *given: next(puts)(*given))
-    monkeypatch.setattr("toolbus.agents.runs.worker.QUEUE_AGAIN_AFTER", 0.1)
+@pytest.mark.parametrize(
+    ("change", "entries"),
+    [
+        ("NEW.status := 'CANCELLED'", 2),
+        ("NEW.queue_name := 'runs'; NEW.queue_partition_key := NULL; NEW.application_version := '1'", 1),
+    ],
+    ids=["it leaves the queue unclaimed", "it is queued as 0.2.0 did"],
+)
+async def test_a_worker_gets_a_run_whose_first_entry_in_the_queue_is_unusual(
+    change, entries, cluster, database, tmp_path, monkeypatch
+):
+    trigger = f"""
+        CREATE FUNCTION change_first() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            IF NOT EXISTS (SELECT FROM dbos.workflow_status) THEN {change}; END IF;
+            RETURN NEW;
+        END $$;
+        CREATE TRIGGER first BEFORE INSERT ON dbos.workflow_status FOR EACH ROW EXECUTE FUNCTION change_first()
+    """
+    if entries > 1:
+        monkeypatch.setattr("toolbus.agents.runs.worker.QUEUE_AGAIN_AFTER", 0.1)
     with shop(journal := tmp_path / "journal") as upstream:
         file = configure(tmp_path, **cluster, servers={"shop": {"url": upstream.url}})
-        with worker(file, tmp_path / "worker"):
+        with worker(file, tmp_path / "worker"), psycopg.connect(database, autocommit=True) as connection:
             async with Bus(load(file)) as bus:
                 await until_listed(bus.operate, worker=1)
+                connection.execute(trigger)
                 id = (await bus.operate("start", agent="order", inputs={"mark": "run"}))["id"]
                 assert (await ended(bus.operate, id))["state"] == "done"
+            query = "SELECT status FROM dbos.workflow_status ORDER BY created_at"
+            assert connection.execute(query).fetchall()[entries - 1] in [("PENDING",), ("SUCCESS",)]
     assert words(journal) == ["run-first", "run-last"]
 
 
@@ -247,21 +265,6 @@ async def test_one_caller_leaves_room_on_a_worker_for_another(cluster, tmp_path)
                 assert len(words(journal)) == 24 + 2
                 gate.touch()
                 await until(lambda: len(words(journal)) == 2 * 33)
-
-
-async def test_a_worker_takes_a_run_that_was_queued_as_0_2_0_did(cluster, tmp_path, monkeypatch):
-    from toolbus.agents.runs.queue import RunQueue
-
-    options = {"queue_name": "runs", "workflow_name": "attempt", "app_version": "1"}
-    monkeypatch.setattr(RunQueue, "put", lambda host, run, number, _: host._client.enqueue(options, run, number))
-    with shop(journal := tmp_path / "journal") as upstream:
-        file = configure(tmp_path, **cluster, servers={"shop": {"url": upstream.url}})
-        with worker(file, tmp_path / "worker"):
-            async with Bus(load(file)) as bus:
-                await until_listed(bus.operate, worker=1)
-                id = (await bus.operate("start", agent="order", inputs={"mark": "run"}))["id"]
-                assert (await ended(bus.operate, id))["state"] == "done"
-    assert words(journal) == ["run-first", "run-last"]
 
 
 def test_a_worker_needs_a_cluster(tmp_path):

@@ -156,8 +156,15 @@ async def test_it_follows_changes_and_tells_subscribers(notes):
 
 
 async def test_only_changed_files_are_read_again_even_after_a_restart(notes, monkeypatch):
-    read, original = [], Folders.read
-    monkeypatch.setattr(Folders, "read", lambda self, file: read.append(file.path) or original(self, file))
+    read = []
+    system_open = os.open
+
+    def open_and_record(path, *more, **named):
+        if str(path).startswith(f"{notes}{os.sep}"):
+            read.append(str(path))
+        return system_open(path, *more, **named)
+
+    monkeypatch.setattr(os, "open", open_and_record)
     async with opened(notes) as client:
         while await sources(client, "tram") and read:  # A file that was written just now is read until it settles.
             read.clear()
@@ -294,8 +301,15 @@ async def test_a_place_that_is_not_there_is_no_empty_result(notes):
 
 async def test_a_slow_first_listing_is_reported(notes, monkeypatch):
     monkeypatch.setitem(knowledge._INDEXING_WAIT, "tools/call", 0.01)
-    go_on, scan = threading.Event(), Folders.scan
-    monkeypatch.setattr(Folders, "scan", lambda folders: go_on.wait() and scan(folders))
+    go_on = threading.Event()
+    scandir = os.scandir
+
+    def slow_disk(path):
+        if path == str(notes):
+            go_on.wait()
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", slow_disk)
     async with opened(notes) as client:
         result = await client.call("search", query="budget", within="notes/work")
         go_on.set()
