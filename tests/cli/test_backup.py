@@ -1,6 +1,7 @@
 """Backups, moved projects, and edits that need a restart."""
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -64,6 +65,27 @@ async def test_a_backup_made_while_serving_is_restored_under_another_path(tmp_pa
     assert await use(new) == (token, 2)
     assert (State.of(new).folder / "users/link").read_text() == "mine"
     assert new.with_name("toolbus.lock").read_bytes() == old.with_name("toolbus.lock").read_bytes()
+
+
+@pytest.mark.parametrize("changes", [1, 5])
+def test_a_file_that_changes_during_its_copy_is_copied_again_or_named(changes, tmp_path, monkeypatch):
+    file = project(tmp_path / "old")
+    data = State.of(file).directory("users") / "data"
+    data.write_text("")
+    copy_file = shutil.copyfileobj
+
+    def copy_and_change(source, *more):
+        copy_file(source, *more)
+        if getattr(source, "name", None) == str(data) and len(text := data.read_text()) < changes:
+            data.write_text(f"{text}x")
+
+    monkeypatch.setattr(shutil, "copyfileobj", copy_and_change)
+    notes = back_up(load(file), State.of(file), tmp_path / "backup")
+    if changes == 5:
+        assert notes[0].startswith(f"{data} kept changing")
+    else:
+        with tarfile.open(tmp_path / "backup") as archive:
+            assert (notes, archive.extractfile("state/users/data").read()) == ([], b"x")
 
 
 async def test_a_backup_goes_to_postgresql_and_back(tmp_path, database):

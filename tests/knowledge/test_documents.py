@@ -369,5 +369,15 @@ def test_a_scanners_stamp_does_not_hide_that_a_page_is_scanned(scale, is_reporte
     assert ["may be scanned" in gap.reason for gap in gaps] == ([True] if is_reported else [])
 
 
+def test_an_equation_that_is_left_out_is_reported():
+    math = b"http://schemas.openxmlformats.org/officeDocument/2006/math"
+    equation = b'<m:oMath xmlns:m="%b"><m:r><m:t>x=1</m:t></m:r></m:oMath></w:p>' % math
+    *sections, gap = read(
+        "a.docx", edited("lease.docx", "word/document.xml", lambda xml: xml.replace(b"</w:p>", equation, 1))
+    )
+    assert sections == read("a.docx", (FILES / "lease.docx").read_bytes())
+    assert "equations are not read" in gap.reason
+
+
 def test_a_log_that_was_cut_inside_a_character_keeps_the_rest():
     assert decode("服务启动完成，开始监听端口".encode()[:-1]).startswith("服务启动完成")

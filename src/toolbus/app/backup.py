@@ -13,6 +13,7 @@ import time
 from contextlib import closing, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import IO
 
 import sqlalchemy as sa
 
@@ -34,6 +35,7 @@ from toolbus.text.saving import save
 FORMAT = 1
 MANIFEST = "backup.json"
 LOCK = "toolbus.lock"
+_COPY_TRIES = 5
 # The store and the journals are saved another way. The rest belongs to running processes, or is made again.
 _NOT_COPIED = (
     "store.*",
@@ -73,13 +75,16 @@ def back_up(config: Config, state: State, file: Path) -> list[str]:
             draft.touch(mode=0o600)
             with draft.open("wb") as output:
                 with tarfile.open(fileobj=output, mode="w:gz", compresslevel=3) as archive:
-                    _fill(archive, config, state, work)
+                    unsteady = _fill(archive, config, state, work)
                 output.flush()
                 os.fsync(output.fileno())
             draft.replace(file)
     except (OSError, sqlite3.Error) as error:
         raise UsageError(f"No backup was written to {file}: {error}.") from None
-    return [*damage_in(state.folder / "journal"), *moved_notes(find_earlier_state(state.folder), config)]
+    notes = [
+        f"{path} kept changing, so its copy may be damaged. Stop its server and back up again." for path in unsteady
+    ]
+    return [*notes, *damage_in(state.folder / "journal"), *moved_notes(find_earlier_state(state.folder), config)]
 
 
 def _may_replace(file: Path) -> bool:
@@ -112,7 +117,9 @@ def _copy_store(config: Config, state: State, folder: Path) -> None:
         save(folder / row.name.removeprefix(prefix), row.value.encode(), private=True)
 
 
-def _fill(archive: tarfile.TarFile, config: Config, state: State, work: Path) -> None:
+def _fill(archive: tarfile.TarFile, config: Config, state: State, work: Path) -> list[Path]:
+    """Return the files that changed during each try to copy them."""
+    unsteady: list[Path] = []
     archive.add(work / MANIFEST, MANIFEST)
     archive.add(work / "state", "state")
     if config.path and config.path.with_name(LOCK).exists():
@@ -120,10 +127,11 @@ def _fill(archive: tarfile.TarFile, config: Config, state: State, work: Path) ->
     for path in sorted(state.folder.iterdir()):
         is_left_out = any(fnmatchcase(path.name, pattern) for pattern in _NOT_COPIED)
         if not (is_left_out or (work / "state" / path.name).exists()):
-            _add(archive, path, state.folder, work)
+            _add(archive, path, state.folder, work, unsteady)
+    return unsteady
 
 
-def _add(archive: tarfile.TarFile, path: Path, root: Path, work: Path) -> None:
+def _add(archive: tarfile.TarFile, path: Path, root: Path, work: Path, unsteady: list[Path]) -> None:
     """Add a file, link or folder that a server may be changing. Sockets and pipes hold no data."""
     name = str("state" / path.relative_to(root))
     if _SANDBOX_PACKAGES.fullmatch(name):
@@ -137,12 +145,27 @@ def _add(archive: tarfile.TarFile, path: Path, root: Path, work: Path) -> None:
         elif path.is_dir():
             archive.addfile(info)
             for child in sorted(path.iterdir()):
-                _add(archive, child, root, work)
+                _add(archive, child, root, work, unsteady)
         elif path.is_file():
             # A tar file needs the size first, so it reads a copy that cannot change.
             with path.open("rb") as source, tempfile.TemporaryFile(dir=work) as copy:
-                shutil.copyfileobj(source, copy)
+                if not _copy_one_version(source, copy):
+                    unsteady.append(path)
                 info.type = tarfile.REGTYPE
                 info.size = copy.tell()
                 copy.seek(0)
                 archive.addfile(info, copy)
+
+
+def _copy_one_version(source: IO[bytes], copy: IO[bytes]) -> bool:
+    """Copy again while the file changes during the copy. Return whether a copy was made without a change."""
+    for _try in range(_COPY_TRIES):
+        before = os.fstat(source.fileno())
+        source.seek(0)
+        copy.seek(0)
+        shutil.copyfileobj(source, copy)
+        copy.truncate()
+        after = os.fstat(source.fileno())
+        if (after.st_mtime_ns, after.st_size) == (before.st_mtime_ns, before.st_size):
+            return True
+    return False
