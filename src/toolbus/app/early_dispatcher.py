@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _SAVED_METHODS = frozenset({DISCOVER, *LISTS})
 _HEAD_START = 0.1  # Seconds.
+_SAVE_TIMEOUT = 1.0
 
 
 class EarlyDispatcher(Dispatcher):
@@ -97,7 +98,9 @@ class EarlyDispatcher(Dispatcher):
             await asyncio.to_thread(self._saved.write, file, result, node.config, _rows_in_use(node))
 
     async def finish(self) -> None:
-        """Call this before the node closes."""
+        """Call this before the node closes. A client may leave as soon as it has a list that is still to be saved."""
+        if self._background:
+            await asyncio.wait(self._background, timeout=_SAVE_TIMEOUT)
         await self._background.stop()
 
 
