@@ -194,14 +194,17 @@ async def test_a_known_head_does_not_change_where_a_request_ends():
         await one_by_one(address, [known])
         for pieces, bodies in [
             ([known[:-1], b"c", LAST], ["ac", ""]),
+            ([known[:-2], b"cd", LAST], ["cd", ""]),
+            ([known[:-2], b"c", b"d" + known, LAST], ["cd", "ab", ""]),
             ([known[:-3], b"\ncd", LAST], ["cd", ""]),
             ([known + known, LAST], ["ab", "ab", ""]),
             ([post("/mcp", known)[: -len(known)], known, LAST], [known.decode(), ""]),
         ]:
             got = responses(await converse(address, *pieces))
             assert [json.loads(body)["body"] for _, body in got] == bodies
-        without_length = await converse(address, known.replace(b"ength: 2", b""))
-        assert [status for status, _ in responses(without_length)] == [400]
+        for length in (b"", b"ength: ", b"ength: +2", b"ength: 0_2", b"ength: 2\nA b"):
+            refused = await converse(address, known.replace(b"ength: 2", length))
+            assert [status for status, _ in responses(refused)] == [400]
 
 
 async def test_damaged_or_unfinished_requests_leave_nothing_behind_and_spare_earlier_ones(caplog):

@@ -157,9 +157,9 @@ async def test_a_caller_that_fills_the_port_makes_room_for_another():
         table = bus.service.http.connections
         table.capacity = 8
         for _ in range(7):
-            await connect(head(bus.token, 100))
+            await connect(head(bus.token, 100_000))
         await until(lambda: len(table.owners) == 7)
-        refused, _ = await connect(head(bus.token, 100))
+        refused, _ = await connect(head(bus.token, 100_000))
         assert b"you have 7 connections in use" in await refused.read()
         assert (await other.post("/mcp", json=PING)).json()["result"] == {}
 

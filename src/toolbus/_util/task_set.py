@@ -10,8 +10,13 @@ T = TypeVar("T")
 def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     """Start a task that may never be awaited. asyncio does not log its exception."""
     task = asyncio.create_task(work)
-    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    ignore_failure(task)
     return task
+
+
+def ignore_failure(task: asyncio.Task[Any]) -> None:
+    """Keep asyncio from logging the task's exception if nobody reads it."""
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
 
 
 class TaskSet(set[asyncio.Task[Any]]):

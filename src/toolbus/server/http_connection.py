@@ -59,6 +59,7 @@ class HttpConnection(asyncio.Protocol):
         self._port = port
         self._loop = asyncio.get_running_loop()
         self._parser: RequestParser | None = new_parser(self)  # None once no further request will be read.
+        self._early_head = b""  # A known head that came before its body. The parser has not got it.
         self._arriving: ConnectionExchange | None = None  # The request whose body is not complete yet.
         self._current: ConnectionExchange | None = None  # The request whose response is not complete yet.
         self._pipelined: deque[ConnectionExchange] = deque()
@@ -100,14 +101,23 @@ class HttpConnection(asyncio.Protocol):
             return
         if self._current or not parser.is_between_requests:
             return self._parse(parser, data)
-        # The usual request arrives in one piece, and has the same head as an earlier one.
+        if self._early_head:
+            data = self._early_head + data
+            self._early_head = b""
+        # The usual request has a known head, and its whole body comes with that head or in the next piece.
         text, end_of_head, body = data.partition(b"\r\n\r\n")
-        head = self._port.heads.find(text, len(body))
-        if head and end_of_head:
-            return self._start(ConnectionExchange(self, head, body))
+        known = self._port.heads.find(text) if end_of_head else None
+        if known:
+            head, length = known
+            if len(body) == length:
+                return self._start(ConnectionExchange(self, head, body))
+            if not body and length <= _UNWANTED_BODY:
+                self._early_head = data
+                self._active_at = monotonic()
+                return
         self._parse(parser, data)
-        if self._current and end_of_head:
-            self._port.heads.add(text, len(body), self._current.head)
+        if self._current and end_of_head and not known:
+            self._port.heads.add(text, self._current.head)
 
     def _parse(self, parser: RequestParser, data: bytes) -> None:
         self._unparsed += len(data)
@@ -273,13 +283,13 @@ class HttpConnection(asyncio.Protocol):
     # Closing
 
     def is_idle(self) -> bool:
-        return self._current is None and not self.transport.get_write_buffer_size()
+        return self._current is None and not self._early_head and not self.transport.get_write_buffer_size()
 
     def abort(self) -> None:
         self.transport.abort()
 
     def close_unless_busy(self) -> None:
-        if self._current is None:
+        if self._current is None and not self._early_head:
             self.transport.close()
 
     def _close_when_idle(self) -> None:

@@ -13,9 +13,10 @@ from toolbus.protocol.headers import Headers
 MAX_KNOWN = 1024  # Heads. When the table is full, it is emptied.
 _LONGEST_KNOWN = 2**12  # Bytes.
 _MOST_HEADERS = 32
+_TOO_MANY_DIGITS = 8
 # A Content-Length line in two parts. Clients write "Length" or "length", and the second part fits both.
 _LENGTH_START = b"\r\ncontent-l"
-_LENGTH_END = b"ength: %d"
+_LENGTH_END = b"ength: "
 
 
 @dataclass(slots=True, eq=False)
@@ -53,22 +54,28 @@ class KnownHeads:
     def __init__(self) -> None:
         self._heads: dict[tuple[bytes, bytes], RequestHead] = {}
 
-    def find(self, text: bytes, body_length: int) -> RequestHead | None:
-        """Return the head with this text, if it is known and its Content-Length is `body_length`."""
-        before, length, after = text.rpartition(_LENGTH_END % body_length)
-        return self._heads.get((before, after)) if length else None
+    def find(self, text: bytes) -> tuple[RequestHead, int] | None:
+        """Return the head with this text and the length of its body, if the head is known."""
+        before, _, rest = text.rpartition(_LENGTH_END)
+        digits, _, after = rest.partition(b"\r\n")
+        head = self._heads.get((before, after))
+        if head and digits.isdigit() and len(digits) < _TOO_MANY_DIGITS:
+            return head, int(digits)
+        return None
 
-    def add(self, text: bytes, body_length: int, head: RequestHead) -> None:
+    def add(self, text: bytes, head: RequestHead) -> None:
         """Remember what the parser has made of a text, if that is an ordinary head."""
-        headers = dict(head.headers)
-        if len(text) > _LONGEST_KNOWN or len(headers) > _MOST_HEADERS or not head.keep_alive:
+        headers = head.headers
+        if len(text) > _LONGEST_KNOWN or len(headers) > _MOST_HEADERS or not head.keep_alive or b"expect" in headers:
             return
-        # Each line is one header, so none was repeated or dropped, and the parser saw the head end where we do.
-        if text.count(b"\n") != len(headers) or headers.pop(b"content-length", None) != b"%d" % body_length:
+        # Each line must be one header. Then none was repeated or dropped, and the parser saw the same end as we do.
+        if text.count(b"\n") != len(headers):
             return
-        before, _, after = text.rpartition(_LENGTH_END % body_length)
-        if not before.lower().endswith(_LENGTH_START) or after[:2] not in (b"", b"\r\n"):
+        before, _, rest = text.rpartition(_LENGTH_END)
+        digits, _, after = rest.partition(b"\r\n")
+        if not before.lower().endswith(_LENGTH_START) or digits != headers.get(b"content-length"):
             return
         if len(self._heads) >= MAX_KNOWN:
             self._heads.clear()
-        self._heads[before, after] = replace(head, headers=headers, is_shared=True)
+        shared = {name: value for name, value in headers.items() if name != b"content-length"}
+        self._heads[before, after] = replace(head, headers=shared, is_shared=True)

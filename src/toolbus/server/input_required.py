@@ -8,9 +8,9 @@ import asyncio
 import hmac
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from toolbus._util.task_set import spawn
+from toolbus._util.task_set import ignore_failure
 from toolbus.protocol.endpoint import BackChannel, Handler, Request, RequestContext
 from toolbus.protocol.errors import INVALID_PARAMS, LIMITED, McpError, OutcomeUnknown
 from toolbus.protocol.json import JsonObject
@@ -26,33 +26,54 @@ INPUT_TIMEOUT = 600.0  # Seconds that a caller has to answer an input request.
 
 
 class SuspendedCall(BackChannel):
-    """One call across its rounds. A round is one request that starts or resumes it."""
+    """One call across its rounds. A round is one request that starts or resumes it.
+
+    It takes over the context of its first request.
+    """
 
     def __init__(self, handle: Handler, request: Request, ctx: RequestContext) -> None:
         self.caller = ctx.caller
         self.subject = _subject(request, ctx)
-        self.round: RequestContext | None = ctx  # The request that is waiting on it now.
-        self.given: JsonObject = {}
         self.missing: dict[str, JsonObject] = {}
-        self.paused = asyncio.Event()
-        self.resumed = asyncio.Event()
+        self._round: RequestContext | None = None  # Of the request that is waiting on it now.
+        self._given: JsonObject = {}
+        self._loop = asyncio.get_running_loop()
+        # These are futures, because most calls never ask, and an `Event` takes several times as long to make.
+        self._paused: asyncio.Future[None] | None = None
+        self._resumed: asyncio.Future[None] | None = None
         self._one_at_a_time = asyncio.Lock()
-        self.task = spawn(self._run(handle, request, replace(ctx, channel=self)))
+        ctx.channel = self
+        self.task = self._loop.create_task(self._run(handle, request, ctx), name="call")
 
     async def _run(self, handle: Handler, request: Request, ctx: RequestContext) -> JsonObject:
         try:
             return await handle(request, ctx)
         finally:
-            self.paused.set()
-            self.resumed.set()
+            _wake(self._paused)
+            _wake(self._resumed)
+
+    async def run_round(self, round: RequestContext, answers: JsonObject) -> None:
+        """Give the call these answers, and wait until it has ended or lacks another answer."""
+        self._round = round
+        self._given = answers
+        self._paused = self._loop.create_future()
+        _wake(self._resumed)
+        try:
+            await self._paused
+        except asyncio.CancelledError:
+            self.task.cancel()
+            ignore_failure(self.task)
+            raise
+        finally:
+            self._round = None
 
     def notify(self, method: str, params: JsonObject) -> None:
-        if self.round is None:
+        if self._round is None:
             return
         if method == PROGRESS:
-            self.round.progress(params)
+            self._round.progress(params)
         elif method == LOG:
-            self.round.log(params)
+            self._round.log(params)
 
     async def ask(self, questions: dict[str, JsonObject]) -> dict[str, JsonObject]:
         async with self._one_at_a_time:
@@ -60,13 +81,18 @@ class SuspendedCall(BackChannel):
             while True:
                 if self.task.done():  # Work that outlives the call, as one with an idempotency key does.
                     raise McpError(LIMITED, "The client did not come back with an answer.")
-                answers |= {key: self.given.pop(key) for key in questions.keys() & self.given.keys()}
+                answers |= {key: self._given.pop(key) for key in questions.keys() & self._given.keys()}
                 self.missing = {key: question for key, question in questions.items() if key not in answers}
                 if not self.missing:
                     return answers
-                self.resumed.clear()
-                self.paused.set()
-                await self.resumed.wait()
+                self._resumed = self._loop.create_future()
+                _wake(self._paused)
+                await self._resumed
+
+
+def _wake(waiter: asyncio.Future[None] | None) -> None:
+    if waiter and not waiter.done():
+        waiter.set_result(None)
 
 
 def check_input_responses(answers: object) -> JsonObject:
@@ -102,22 +128,19 @@ class SuspendedCalls:
 
     async def run(self, handle: Handler, request: Request, ctx: RequestContext) -> JsonObject:
         """Start or resume a call, and return its result or its next input requests."""
-        answers = check_input_responses(request.params.pop("inputResponses", {}))
-        call = self._resume(request, ctx) if "requestState" in request.params else SuspendedCall(handle, request, ctx)
-        call.round = ctx
-        call.given = answers
+        params = request.params
+        answers = check_input_responses(params.pop("inputResponses")) if "inputResponses" in params else {}
+        round = RequestContext(ctx.caller, ctx.channel)
+        round.progress_token = ctx.progress_token
+        round.log_level = ctx.log_level
+        is_first_round = "requestState" not in params
+        call = SuspendedCall(handle, request, ctx) if is_first_round else self._resume(request, ctx)
         if not call.task.done():
-            call.paused.clear()
-            call.resumed.set()
-            try:
-                await call.paused.wait()
-            except asyncio.CancelledError:
-                call.task.cancel()
-                raise
-        call.round = None
+            await call.run_round(round, answers)
         if call.task.done():
             return call.task.result()
-        if "requestState" not in request.params:
+        if is_first_round:
+            ignore_failure(call.task)
             keep_counted(call.task)
         return {"resultType": "input_required", "inputRequests": call.missing, "requestState": self._suspend(call)}
 
