@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from toolbus import config
 from toolbus.app.server_draft import ServerDraft
+from toolbus.config.client_entries import SWITCHES
 from toolbus.config.clients import project_folder
 from toolbus.config.hidden_secrets import HiddenSecrets, secrets_in
 from toolbus.config.settings import Config
@@ -20,7 +21,6 @@ from toolbus.text.parsing import RawScalar, loads
 from toolbus.text.saving import save
 from toolbus.upstreams.settings import ServerSettings
 
-_SWITCHES = ("enabled", "isActive")  # Some clients' files have one of these in place of `disabled`.
 _NAME = re.compile(r"\w[\w.-]{0,99}")
 
 
@@ -87,12 +87,12 @@ def _digest(*values: object) -> str:
 
 
 def _is_disabled(entry: JsonObject) -> bool:
-    is_switched_off = any(str(entry.get(key)).lower() == "false" for key in _SWITCHES)
+    is_switched_off = any(str(entry.get(key)).lower() == "false" for key in SWITCHES)
     return is_switched_off or str(entry.get("disabled")).lower() == "true"
 
 
 def _switched(entry: JsonObject, is_on: bool) -> JsonObject:
-    switches = {key: is_on for key in _SWITCHES if key in entry}
+    switches = {key: is_on for key in SWITCHES if key in entry}
     if is_on:
         return {key: value for key, value in entry.items() if key != "disabled"} | switches
     return entry | (switches or {"disabled": True})

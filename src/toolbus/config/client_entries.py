@@ -22,17 +22,17 @@ SERVER_KEYS = (*(each.name for each in fields(ServerSettings) if each.name not i
 _EVERY_CLIENT = (GENERIC, *CLIENTS.values())
 _RENAMED = {theirs: ours for client in _EVERY_CLIENT for theirs, ours in client.renamed.items()}
 _UNUSED = {key for client in _EVERY_CLIENT for key in client.unused}
-_SWITCHES = ("enabled", "isActive")
+SWITCHES = ("enabled", "isActive")  # Some clients' files have one of these in place of `disabled`.
 _VARIABLE_KEYS = ("env_vars", "env_keys", "env_http_headers", "bearer_token_env_var", "registryUrl")
 _START_TIMEOUTS_IN_MS = ("startup_timeout_ms", "connectionTimeout")
-_CONVERTED = (*_SWITCHES, *_VARIABLE_KEYS, *_START_TIMEOUTS_IN_MS, "sandboxEnabled")
+_CONVERTED = (*SWITCHES, *_VARIABLE_KEYS, *_START_TIMEOUTS_IN_MS, "sandboxEnabled")
 # Some clients fall back to SSE when the type is `http`, so their files rely on probing.
 _TRANSPORTS = dict.fromkeys(("stdio", "local", "remote", "http"), "auto") | {"streamablehttp": "http", "sse": "sse"}
 _TYPES_INSIDE_CLIENT = ("builtin", "platform", "frontend", "inline_python", "inMemory")
 
 
 def is_switched_off(document: Document, theirs: Entry, at: str) -> bool:
-    return not all(document.flag(theirs.get(key), f"{at}.{key}", default=True) for key in _SWITCHES)
+    return not all(document.flag(theirs.get(key), f"{at}.{key}", default=True) for key in SWITCHES)
 
 
 def why_only_the_client_can_run(document: Document, theirs: Entry) -> str | None:

@@ -24,17 +24,21 @@ def _file_name(name: str) -> str:
     return f"{readable}-{digest}".lstrip("-")
 
 
-def private_environment(folder: Path, temporary: Path, own: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables for a named user's child. The server's `own` variables override them."""
-    home = folder / "home"
-    private = {
+def home_variables(home: Path) -> dict[str, Path]:
+    return {
         "HOME": home,
         "XDG_CONFIG_HOME": home / ".config",
         "XDG_CACHE_HOME": home / ".cache",
         "XDG_DATA_HOME": home / ".local/share",
         "XDG_STATE_HOME": home / ".local/state",
-        "PLAYWRIGHT_MCP_OUTPUT_DIR": folder / "data",  # By default it saves pages in the working folder.
     }
+
+
+def private_environment(folder: Path, temporary: Path, own: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables for a named user's child. The server's `own` variables override them."""
+    home = folder / "home"
+    private = home_variables(home)
+    private["PLAYWRIGHT_MCP_OUTPUT_DIR"] = folder / "data"  # By default it saves pages in the working folder.
     private |= dict.fromkeys(("TMPDIR", "TMP", "TEMP", "XDG_RUNTIME_DIR"), temporary)
     if os.name == "nt":
         private |= {"USERPROFILE": home, "APPDATA": home / "AppData/Roaming", "LOCALAPPDATA": home / "AppData/Local"}

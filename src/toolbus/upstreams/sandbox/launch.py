@@ -18,6 +18,7 @@ from toolbus.client.settings import Command
 from toolbus.client.stdio import StdioTransport, find_program
 from toolbus.protocol.errors import Unavailable
 from toolbus.protocol.json import canonical
+from toolbus.upstreams.private_folders import home_variables
 from toolbus.upstreams.providers.base import ConnectContext
 from toolbus.upstreams.sandbox.backends import Backend, choose_backend
 from toolbus.upstreams.sandbox.download import download_command, named_hosts
@@ -121,14 +122,7 @@ async def _run_to_end(command: Command, proxy: Proxy, context: ConnectContext) -
 
 
 def _home_variables(home: Path) -> dict[str, str]:
-    folders = {
-        "HOME": home,
-        "XDG_RUNTIME_DIR": home,
-        "XDG_CONFIG_HOME": home / ".config",
-        "XDG_CACHE_HOME": home / ".cache",
-        "XDG_DATA_HOME": home / ".local/share",
-        "XDG_STATE_HOME": home / ".local/state",
-    }
+    folders = home_variables(home) | {"XDG_RUNTIME_DIR": home}
     return {name: str(path) for name, path in folders.items()}
 
 
