@@ -18,6 +18,7 @@ from toolbus.protocol.errors import (
     UNAVAILABLE,
     OutcomeUnknown,
     Unavailable,
+    UsageError,
 )
 from toolbus.protocol.results import error_result, text_result
 
@@ -263,3 +264,9 @@ async def test_a_request_object_that_is_handled_twice_keeps_its_key(bus_with, jo
         for _ in range(2):
             await bus.handle(request, RequestContext())
     assert words(journal) == ["ran"]
+
+
+@pytest.mark.parametrize("source", ["toolbus.yaml", {"servers": {}}])
+def test_a_bus_that_is_given_a_file_or_a_dict_names_the_right_way(source):
+    with pytest.raises(UsageError, match=r"Bus\.from_config"):
+        Bus(source)

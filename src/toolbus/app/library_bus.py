@@ -53,6 +53,8 @@ class Bus:
     def __init__(
         self, config: Config, middleware: Sequence[Middleware] = (), caller: Caller = OWNER, state: State | None = None
     ) -> None:
+        if not isinstance(config, Config):
+            raise UsageError("To make a bus from a file or a dict, use `Bus.from_config(...)`.")
         self._node = Node(config, state, middleware=middleware)
         self.caller = caller
         self._open = False
