@@ -193,7 +193,11 @@ class ConnectionExchange:
             self._remaining -= len(body)
             if self._remaining < 0 or (self._remaining and not more):
                 raise RuntimeError("The response's body does not have the length that its Content-Length gives.")
-        if self._is_chunked:
+        if self._is_chunked and len(body) >= WORTH_COPYING:
+            self._write(b"%x\r\n" % len(body))
+            self._write(body)
+            body = b"\r\n" if more else b"\r\n0\r\n\r\n"
+        elif self._is_chunked:
             chunk = b"%x\r\n%b\r\n" % (len(body), body) if body else b""
             body = chunk if more else chunk + b"0\r\n\r\n"
         self._write(body)
