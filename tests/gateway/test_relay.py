@@ -88,6 +88,18 @@ async def test_a_secret_is_hidden_however_the_server_escapes_it():
         assert (await call(client)).json()["result"]["structuredContent"] == {"key": "[hidden]"}
 
 
+@pytest.mark.parametrize("keys", [{"redact": ["email"]}, {"env": {"API_KEY": "${caller.secret.key}"}}])
+async def test_what_is_hidden_for_one_server_leaves_the_results_of_others_unparsed(keys):
+    server = raw(tools_call=json.dumps(RESULT | {"content": [{"type": "text", "text": f"{TEXT}ann@example.com"}]}))
+    async with served(up=server, strict=server | keys) as bus, web(bus) as client:
+        for caller in ("owner", "client"):
+            await bus.operate("secret_set", name="key", value="ann@example.com", caller=caller)
+        reply = await call(client)
+        assert AS_SENT in reply.text and "ann@example.com" in reply.text
+        reply = await client.post("/mcp", **modern("tools/call", name="strict__tool"))
+        assert reply.json()["result"]["content"] == [{"type": "text", "text": f"{TEXT}[hidden]"}]
+
+
 async def test_a_limit_on_results_applies():
     async with answering(json.dumps(RESULT), {"max_result": 2000}) as (_, client):
         assert "read_result" in (reply := await call(client)).text and len(reply.text) < len(TEXT)

@@ -102,7 +102,8 @@ class Gateway:
             extensions={APPS: APP_SETTINGS, SKILLS: {"directoryRead": True}},
         )
         self.pipeline = Pipeline([built_in, *plugins.contributions])
-        filled = {slot for each in self.pipeline.contributions for slot, found in each.middleware.items() if found}
+        readers = (each for each in self.pipeline.contributions if not each.allows_relaying)
+        filled = {slot for each in readers for slot, found in each.middleware.items() if found}
         self.reads_results = not filled <= _SLOTS_THAT_READ_NO_RESULT
         from_resolve = self.pipeline.chain(INNER_SLOTS, Router(self._pool, self._catalog).route)
         self._handle_call = self.pipeline.chain(OUTER_SLOTS, from_resolve)

@@ -73,6 +73,8 @@ class Contribution:
 
     middleware: Mapping[Slot, Middleware | None] = field(default_factory=dict)
     """`None` adds nothing. Within one slot, the middleware of an earlier contribution runs first."""
+    allows_relaying: bool = False
+    """Its middleware clears `request.is_relayed` before it reads a result, so other results can stay unparsed."""
     visibility: Visibility | None = None
     """Returns the filter for the entries that a caller may see, or None if it may see all of them."""
     render_entry: RenderEntry | None = None

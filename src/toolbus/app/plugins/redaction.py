@@ -24,4 +24,4 @@ class RedactionPlugin(Plugin):
             redactor = redactors.get(request.target.server, default)
             return redactor.call(call_next, request, ctx) if redactor else call_next(request, ctx)
 
-        return Contribution({Slot.RESULT: redact})
+        return Contribution({Slot.RESULT: redact}, allows_relaying=True)
