@@ -319,18 +319,24 @@ def test_short_text_in_an_encoding_of_windows(text, encoding):
     [
         *((text, "gbk") for text in ("Call 张伟 about it", "报销单", "磁盘")),
         *((text, "cp1252") for text in ("naïve résumé", "It’s £5 – “ok”", "He said “yes”…")),
-        *((text, "big5") for text in ("明天開會", "雙擊間距")),
+        ("明天開會", "big5"),
         ("Spotkanie w piątek, proszę przynieść książkę.", "cp1250"),
         ("Le café est fermé à midi", "mac-roman"),
-        ("[ΕΝΤΟΛΗ]", "cp1253"),
-        ("מסמך טקסט מועשר", "cp1255"),
-        ("ログをクリアします", "euc-jp"),
     ],
 )
-def test_text_that_fits_several_encodings_is_not_guessed(text, encoding):
+def test_text_that_fits_several_encodings_is_read_in_the_likeliest(text, encoding):
     section, gap = read("a.txt", text.encode(encoding))
-    assert section.text.replace("\ufffd", "").isascii()
-    assert gap.reason.startswith("Its encoding is uncertain: it may be")
+    assert section.text == text
+    assert gap.reason.startswith("Its encoding is uncertain.")
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("雙擊間距", "big5"), ("[ΕΝΤΟΛΗ]", "cp1253"), ("מסמך טקסט מועשר", "cp1255"), ("ログをクリアします", "euc-jp")],
+)
+def test_text_that_is_easily_misread_is_reported(text, encoding):
+    _, gap = read("a.txt", text.encode(encoding))
+    assert gap.reason.startswith("Its encoding is uncertain.")
 
 
 @pytest.mark.parametrize(
@@ -347,7 +353,7 @@ def test_each_kind_of_file_reports_an_uncertain_encoding(name, form):
     [section] = read(name, form.format("금요일 오후에 회의실에서 예산을 논의합니다").encode("cp949"))
     assert "예산을" in section.text
     [section, gap] = read(name, form.format("發票").encode("big5"))
-    assert "\ufffd" in section.text
+    assert section.text
     assert "Save the file as UTF-8" in gap.reason
 
 

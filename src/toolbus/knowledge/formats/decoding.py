@@ -18,10 +18,11 @@ _LATIN = ("cp1250", "cp1254", "cp1257", "iso-8859-2", "cp850", "mac-roman")
 # These have whole words beyond ASCII. In a text with no such word, the Italian "è" would be taken for a Russian word.
 _ALPHABETS = ("cp1251", "koi8-r", "cp866", "cp1253", "cp1255", "cp1256", "cp874")
 _WHOLE_WORD = re.compile(rb"[\x80-\xff]{3}")
-# A few characters fit almost any encoding. The best guess is used only if it leads every other reading by this much,
+# A few characters fit almost any encoding. The best guess is certain only if it leads every other reading by this much,
 # divided by the square root of the number of bytes beyond ASCII.
 _USUAL_LEAD = 0.01
 _OTHER_LEAD = 0.25
+_USUAL_BONUS = 0.04  # Added to the score of a usual encoding, when no guess is certain.
 _WEIGHTS = {"mac-roman": 0.5}  # It is rare, and chardet takes the apostrophe of Windows for its letter "í".
 _PAGE_CHARSET = re.compile(rb"""(?is)\s*<.{0,2000}?\b(?:charset|encoding)=["']?([\w-]+)""")
 _MAX_WORDS = 20_000
@@ -33,22 +34,21 @@ _SUPERSETS = {"gb2312": "gb18030", "gbk": "gb18030", "iso-8859-1": "cp1252", "sh
 
 
 def decode(data: bytes) -> str:
-    """A byte that is not valid, or whose meaning is uncertain, becomes U+FFFD. `doubts` then says why."""
+    """Use the likeliest encoding. A byte that is not valid in it becomes U+FFFD."""
     data = _COLOUR.sub(b"", data)
-    encodings = _possible_encodings(data)
-    encoding = encodings[0] if len(encodings) == 1 else "ascii"
+    encoding = _possible_encodings(data)[0]
     return data.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def doubts(data: bytes) -> Iterator[Gap]:
-    """Say so if `decode` cannot give every character."""
+    """Say so if `decode` may give a wrong character."""
     if data.isascii():
         return
     data = _COLOUR.sub(b"", data)
     encoding, *others = _possible_encodings(data)
     if others:
-        cause = f"Its encoding is uncertain: it may be {encoding} or {others[0]}."
-        yield Gap(f"{cause} Characters beyond ASCII are shown as \ufffd. Save the file as UTF-8.")
+        cause = f"Its encoding is uncertain. It was read as {encoding}, but may be {others[0]}."
+        yield Gap(f"{cause} Save the file as UTF-8.")
     elif data.decode(encoding, "replace") != data.decode(encoding, "ignore"):
         yield Gap(f"Some bytes are not valid in {encoding}, and are shown as \ufffd. Save the file as UTF-8.")
 
@@ -73,7 +73,10 @@ def _possible_encodings(data: bytes) -> list[str]:
     rival = max(rivals, key=scores.__getitem__, default="another")
     is_usual = any(name in scores and name not in rivals for name in _USUAL)
     lead = (scores[best] - scores.get(rival, 0)) * sqrt(sum(byte > 127 for byte in sample))
-    return [best] if lead > (_USUAL_LEAD if is_usual else _OTHER_LEAD) else [best, rival]
+    if lead > (_USUAL_LEAD if is_usual else _OTHER_LEAD):
+        return [best]
+    chosen = max(scores, key=lambda name: scores[name] + (_USUAL_BONUS if name in _USUAL else 0))
+    return [chosen, best if chosen in rivals else rival]
 
 
 def _page_charset(data: bytes) -> str | None:
