@@ -30,8 +30,10 @@ class ClientConnection(asyncio.Protocol):
         self._buffered = 0
         self._unparsed = 0  # Bytes that were received since the last piece of the body.
         self._is_complete = True
+        self._arriving_headers: list[tuple[bytes, bytes]] = []
+        self._raw_headers: list[tuple[bytes, bytes]] = []  # What `headers` was made from.
         self.status = 0  # Until the head has arrived.
-        self.headers: CIMultiDict[str] = CIMultiDict()
+        self.headers: CIMultiDict[str] = CIMultiDict()  # Several responses may share them.
         self.on_progress: Callable[[ClientConnection], None] | None = None  # For a reader that does not await `more`.
         self.idle_since = 0.0  # Zero until it has carried a request.
 
@@ -45,10 +47,17 @@ class ClientConnection(asyncio.Protocol):
 
     def send(self, head: bytes, body: bytes = b"", *, is_head_only: bool = False) -> None:
         """`is_head_only` says that the response has no body, whatever its headers announce."""
+        self.expect_response(is_head_only)
+        self.write(head, body)
+
+    def expect_response(self, is_head_only: bool = False) -> None:
+        """The first half of `send`. `write` is the second."""
         self.status = 0
         self._is_head_only = is_head_only
         self._is_complete = False
         self._unparsed = 0
+
+    def write(self, head: bytes, body: bytes) -> None:
         if self.transport.is_closing():
             self._fail("dropped the connection")
         elif len(body) < WORTH_COPYING:
@@ -154,11 +163,11 @@ class ClientConnection(asyncio.Protocol):
     def on_message_begin(self) -> None:
         if self._is_complete:
             raise ValueError("No request is waiting for a response.")
-        self.headers = CIMultiDict()
+        self._arriving_headers = []
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self.status:  # Others come after a chunked body.
-            self.headers.add(name.decode("latin-1"), value.rstrip().decode("utf-8", "surrogateescape"))
+            self._arriving_headers.append((name, value))
 
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()
@@ -166,6 +175,12 @@ class ClientConnection(asyncio.Protocol):
             self.status = status
             self._keep_alive = self._parser.should_keep_alive()
             self._is_complete = self._is_head_only
+            if self._arriving_headers != self._raw_headers:  # A busy server's streams mostly start the same.
+                self._raw_headers = self._arriving_headers
+                self.headers = CIMultiDict(
+                    (name.decode("latin-1"), value.rstrip().decode("utf-8", "surrogateescape"))
+                    for name, value in self._raw_headers
+                )
 
     def on_body(self, piece: bytes) -> None:
         if self._is_complete:

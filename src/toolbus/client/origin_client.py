@@ -48,6 +48,7 @@ class OriginClient:
         self._credentials = credentials
         self._is_mcp = is_mcp
         self._pool: ConnectionPool | None = None
+        self._unwritten: list[tuple[ClientConnection, bytes, bytes]] = []
         self._recent_heads: dict[Hashable, bytes] = {}  # Most requests differ from an earlier one only in their body.
         self._cookies: CookieJar | None = None  # A balancer may keep a session in place with a cookie.
 
@@ -93,12 +94,22 @@ class OriginClient:
         connection = pool.take_idle()
         if connection is None:
             return None
-        connection.send(head, body)
+        connection.expect_response()
+        if not self._unwritten:
+            asyncio.get_running_loop().call_soon(self._write_all)
+        self._unwritten.append((connection, head, body))
 
         def resume() -> _Exchange:
             return _Exchange(pool, self._send(pool, "POST", url, headers, body, (connection, sent)))
 
         return RequestOnConnection(pool, connection, resume)
+
+    def _write_all(self) -> None:
+        """Requests that are written together wake their server once, which costs us less than a wake-up for each."""
+        unwritten = self._unwritten
+        self._unwritten = []
+        for connection, head, body in unwritten:
+            connection.write(head, body)
 
     async def _send(
         self,
