@@ -69,8 +69,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--beside", nargs="+", default=[], metavar="PROGRAM", help="`toolbus` of another version")
     parser.add_argument("--callers", type=int, default=100)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=1)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--seconds", type=float, default=0.5)
     with temporary_home():
         uvloop.run(table(parser.parse_args()))
 
