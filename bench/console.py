@@ -84,9 +84,8 @@ async def served(folder, tools):
     (folder / "up.py").write_text(SERVER)
     servers = {f"up{n}": {"python": f"{folder / 'up.py'}:server"} for n in range(tools // TOOLS_A_SERVER)}
     os.environ["TOOLBUS_HOME"] = str(folder / str(tools))
-    async with Bus.from_config(
-        {"servers": servers, "roles": {"narrow": {"allow": ["*:tool1*", "*:tool2*", "*:tool3*"]}}}
-    ) as bus:
+    roles = {"narrow": {"allow": ["*:tool1*", "*:tool2*", "*:tool3*"]}}
+    async with Bus.from_config({"servers": servers, "roles": roles, "market": {"host": True}}) as bus:
         service = Service(bus.node, HttpSettings(port=0))
         mount(service)
         async with service.open():
