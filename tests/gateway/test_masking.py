@@ -161,7 +161,18 @@ SECRETS = [
     *("4111 1111 1111 1111", "3782-822463-10005", "378282246310005", "NO9386011117947", "11010519491231002X"),
     "DE89 3704 0044 0532 0130 00",
 ]
-AROUND = st.sampled_from([*"aZ1 -_.@\\\n这😀", "\\n", "-a", "1.", " " * 250, "a" * 60, "b" * 250, "这" * 250])
+AROUND = st.sampled_from(
+    [*"aZ1 -_.@\\\n这😀", "\\n", "\\u5361", "%20", "-a", "1.", " " * 250, "a" * 60, "b" * 250, "这" * 250]
+)
+
+
+@pytest.mark.parametrize("secret", SECRETS)
+def test_redaction_after_an_escape(secret):
+    redactor = Redactor(["secrets", "email", "iban", "cn_id", "card"])
+    in_json = [json.dumps(text)[1:-1] for text in ("邮箱：", "卡", "“", "😀", "\b", "\x1b[1;32m")]
+    in_python = [ascii("😀")[1:-1], str("卡".encode())[2:-1]]
+    for before in [*in_json, *in_python, "\x1b[32m", "\x1b[m\x1b[K", "\x1b[38;5;196m", quote("key="), "=E5=8D=A1"]:
+        assert redactor.text(f"{before}{secret} end").endswith("[hidden] end"), before
 
 
 def searched_whole(text):

@@ -28,10 +28,23 @@ _KEYS = (
     ("pypi-AgE", r"[\w-]{50,}"),
     ("eyJ", r"(?<![_-]eyJ)[\w-]{8,}+\.eyJ[\w-]{8,}+\.[\w-]{16,}"),  # A JWT
 )
+# These end in a letter or a digit, but are no part of the word that follows them.
+_ESCAPES = (
+    *(r"\\[bfnrtv0]", r"\\x[0-9A-Fa-f]{2}", r"\\[0-3][0-7]{2}", r"\\u[0-9A-Fa-f]{4}", r"\\U[0-9A-Fa-f]{8}"),  # In code.
+    r"[%=][0-9A-Fa-f]{2}",  # In an address, or in a mail.
+    *(r"\[[mK]", r"[\[;]\d[mK]", r"[\[;]\d\dm", r"[\[;]\d\d\dm"),  # A terminal's colours.
+)
+
+
+def after_escape(prefix: str = "") -> str:
+    """A pattern that takes no text. It fits where the text so far ends with an escape and then `prefix`."""
+    return "|".join(f"(?<={escape}{prefix})" for escape in _ESCAPES)
+
+
 # The boundary is ASCII, because Chinese text has no spaces between words. It is checked after the prefix, because a
 # search is many times faster for a pattern that starts with a letter.
 KEY_FORMATS = re.compile(
-    "|".join(rf"{prefix}(?:(?<![A-Za-z0-9]{prefix})|(?<=\\[nrt]{prefix}))(?:{rest})" for prefix, rest in _KEYS),
+    "|".join(rf"{prefix}(?:(?<![A-Za-z0-9]{prefix})|{after_escape(prefix)})(?:{rest})" for prefix, rest in _KEYS),
     re.ASCII,
 )
 # `redact` searches only where a key could be, so these two must hold for every format above.

@@ -6,20 +6,21 @@ import string
 from collections.abc import Callable, Iterable
 
 from toolbus.client.masking import HIDDEN, Masker
-from toolbus.client.secret_values import KEY_ALPHABET, KEY_FORMATS, PASSWORD_IN_ADDRESS, SHORTEST_KEY
+from toolbus.client.secret_values import KEY_ALPHABET, KEY_FORMATS, PASSWORD_IN_ADDRESS, SHORTEST_KEY, after_escape
 from toolbus.protocol.json import JsonObject, packed_length
 
 _LARGEST_ON_THE_LOOP = 2**16  # Bytes of a result.
 _LEAST_STRETCH = 256  # Characters. In a text with very many candidates, a search for each would be slower.
 _LOOKAHEAD = 2  # Characters after a match that a pattern may look at.
-# Every boundary is ASCII, because Chinese text has no spaces between words. `\n` may be an escape in JSON text.
-_START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))"
+# Every boundary is ASCII, because Chinese text has no spaces between words.
+_START = rf"(?:(?<![A-Za-z0-9])|{after_escape()})"
 _END = r"(?![A-Za-z0-9])"
 _PRIVATE_KEY = re.compile(
     r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY( BLOCK)?-----(?:[A-Za-z0-9+/=\s\\:,.]|-(?!-))*+(-----END [A-Z ]{1,40}-----)?"
 )
 _EMAIL = re.compile(
-    r"(?:(?<![\w.%+\\-])|(?<=\\[nrt]))[\w.%+-]{1,64}+@(?:[A-Za-z0-9-]{1,63}\.){1,8}[A-Za-z]{2,24}", re.A
+    rf"(?:(?<![\w.%+\\-])|{after_escape()})[\w.%+-]{{1,64}}+@(?:[A-Za-z0-9-]{{1,63}}\.){{1,8}}[A-Za-z]{{2,24}}",
+    re.ASCII,
 )
 _CARD = re.compile(
     rf"{_START}(?<![0-9][.-])(?:[3-6]\d{{14,15}}|2[2-7]\d{{14}}|62\d{{15,17}}"
