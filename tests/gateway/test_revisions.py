@@ -162,6 +162,20 @@ async def test_a_question_whose_caller_is_unknowable_is_refused(tmp_path):
         assert (await other).text == "released" and asked == []
 
 
+async def test_a_modern_user_is_asked_while_another_of_their_calls_runs(tmp_path):
+    async def elicit(context, params):
+        return types.ElicitResult(action="accept", content={"colour": "teal"})
+
+    async with served(up=kit("legacy", {"JOURNAL": tmp_path / "journal"})) as bus:
+        made = await bus.operate("token_create", name="ann", roles=["client"])
+        async with sdk_client(f"{bus.url}/mcp", made["token"], elicitation_callback=elicit) as client:
+            other = asyncio.create_task(client.call_tool("up__wait_for", {"file": str(tmp_path / "go")}))
+            await until(lambda: words(tmp_path / "journal"))
+            assert "teal" in (await client.call_tool("up__ask", {})).content[0].text
+            (tmp_path / "go").touch()
+            assert (await other).content[0].text == "released"
+
+
 async def test_a_parked_call_is_resumed_once_and_only_as_it_was():
     can_ask, answer = {"elicitation": {}}, {"action": "accept", "content": {"colour": "teal"}}
     async with served(up=kit("legacy")) as bus, web(bus) as client:

@@ -82,8 +82,16 @@ class BaseClientSession:
             return None
         waiting = [call for call in self.dispatcher.waiting.values() if call.method in _CALLS]
         in_flight = [*waiting, *(call for call in self.dispatcher.abandoned.values() if call.method in _CALLS)]
-        clients = {(call.ctx.caller.name, call.ctx.session or not self._settings.shared or call) for call in in_flight}
-        return min(waiting, key=lambda call: call.input_requests) if waiting and len(clients) == 1 else None
+        if not waiting or len(set(map(self._client_of, in_flight))) > 1:
+            return None
+        return min(reversed(waiting), key=lambda call: call.input_requests)  # A server usually asks early in a call.
+
+    def _client_of(self, call: PendingRequest) -> object:
+        """A value that is equal for the calls of one client."""
+        ctx = call.ctx
+        # A modern request does not say which client sent it, but a user's own token shows that one person sent it.
+        is_one_persons = not self._settings.shared or (ctx.headers is not None and ctx.caller.credential is not None)
+        return ctx.caller.name, ctx.session or is_one_persons or call
 
     def _log(self, params: JsonObject, call: PendingRequest | None) -> None:
         if call := call or self._owning_call():
