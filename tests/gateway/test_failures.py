@@ -54,6 +54,13 @@ async def test_only_what_is_safe_is_tried_again_and_three_times_at_most(journal,
         assert len(words(journal)) == runs
 
 
+async def test_a_large_read_that_ends_its_server_is_not_sent_again(journal):
+    async with bus_of(up=troubled(journal, "crash")) as bus:
+        error = await failure(bus.call("up:read", {"text": "x" * 5_000_000}))
+        assert error.code == OUTCOME_UNKNOWN and "Send less" in error.message
+        assert words(journal) == ["ran"]
+
+
 @pytest.mark.parametrize(
     ("trouble", "tool", "falls_back"),
     [

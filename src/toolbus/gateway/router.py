@@ -16,7 +16,7 @@ from toolbus.protocol.apps import APP_SCHEME, view_uris, with_view_uris
 from toolbus.protocol.call_record import Send
 from toolbus.protocol.endpoint import BackChannel, Request, RequestContext
 from toolbus.protocol.errors import METHOD_NOT_FOUND, McpError, OutcomeUnknown, ToolError, Unavailable
-from toolbus.protocol.json import JsonObject
+from toolbus.protocol.json import JsonObject, packed_length
 from toolbus.protocol.outcome import OK, Outcome
 from toolbus.protocol.revisions import ACKNOWLEDGED, COMPLETE, LISTEN, RESOURCES_READ, UPDATED
 from toolbus.protocol.subscriptions import URIS, covers
@@ -24,6 +24,8 @@ from toolbus.upstreams.pool import Pool
 
 log = logging.getLogger("toolbus.bus")
 MAX_TRIES = 3
+LARGEST_REPEATED = 4 * 2**20  # Bytes. A larger request may be what ended its server, and would do so again.
+_MAY_BE_TOO_LARGE = "The request was over 4 MiB, which may be more than the server accepts. Send less at a time."
 _RETRY_BACKOFF = Backoff(initial=0.1, jitter=0.5)
 
 
@@ -61,6 +63,8 @@ class Router:
                     log.warning("%s broke the protocol: %s", entry.id, error.message)
                 if error.failure != "transport":
                     raise
+                if error.outcome == Outcome.UNKNOWN and packed_length(request.params) > LARGEST_REPEATED:
+                    raise OutcomeUnknown(f"{error.message}\n{_MAY_BE_TOO_LARGE}", error.data) from None
                 delay = _retry_delay(error, tries, began + entry.settings.call_timeout, ctx)
                 if delay is None or (uncertain_error and not entry.idempotent):
                     # This try was not sent, but an earlier one may have run.
