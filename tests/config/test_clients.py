@@ -273,3 +273,11 @@ def test_install_gives_a_client_a_view_over_stdio():
     app(["install", "claude-desktop", "--view", "data", "-c", str(config)])
     server = load(file_of(CLIENTS["claude-desktop"])).settings.servers["toolbus"]
     assert server.args[2:6] == ("serve", "--stdio", "--view", "data")
+
+
+@pytest.mark.parametrize("name", [name for name, client in CLIENTS.items() if client.user_files])
+def test_an_installed_entry_uses_the_same_state_as_its_installer(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOOLBUS_HOME", str(tmp_path / "state"))
+    app(["install", name, "-c", str(written("bus.yaml", "servers: {}"))])
+    server = load(file_of(CLIENTS[name])).settings.servers["toolbus"]
+    assert server.env == {"TOOLBUS_HOME": str(tmp_path / "state")}

@@ -68,4 +68,4 @@ def _local_entry(view: str | None, where: GlobalOptions) -> Entry:
     options = ["--view", view] if view else []
     if where.file:
         options += ["-c", str(where.file)]
-    return client_install.serve_over_stdio(options)
+    return client_install.local_entry(options)

@@ -114,8 +114,10 @@ async def _greet(service: "Service", where: GlobalOptions, stdio: bool, search: 
     if not (no_auth or on_terminal):  # A secret never goes into a log.
         note(f"TOKEN is in {node.state.folder / 'client.token'}")
     if not where.url:
-        words = ["-m", "toolbus", "serve", "--stdio", *["--search"] * search]
-        started = {"command": sys.executable, "args": [*words, "-c", str(where.file)] if where.file else words}
+        from toolbus.config.client_install import local_entry
+
+        options = ["--search"] if search else []
+        started = local_entry([*options, "-c", str(where.file)] if where.file else options)
         note(f"\nIf your client takes only commands, as Claude Desktop does, use this entry:\n{json.dumps(started)}")
     if on_terminal and service.server.console_link:
         note(f"\nOpen the console with this link, which works once:\n{service.server.console_link()}")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
+from toolbus._util.state_home import home
 from toolbus.config.clients import CLIENTS, Client, Entry, user_files, written_for
 from toolbus.config.editor import Draft
 from toolbus.config.text_edits import json_with, toml_with, yaml_with
@@ -61,6 +62,12 @@ def remote_entry(
 
 def serve_over_stdio(options: list[str], program: Sequence[str] = _THIS_PROGRAM) -> Entry:
     return {"command": program[0], "args": [*program[1:], "serve", "--stdio", *options]}
+
+
+def local_entry(options: list[str]) -> Entry:
+    """The entry for a gateway that the client starts on this machine. It uses the same state as this process."""
+    entry = serve_over_stdio(options)
+    return entry | {"env": {"TOOLBUS_HOME": str(home())}} if os.environ.get("TOOLBUS_HOME") else entry
 
 
 def file_name_of(client: Client) -> str | None:
