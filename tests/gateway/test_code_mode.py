@@ -95,8 +95,7 @@ async def test_scripts_as_models_write_them_run_or_say_what_to_change():
         for code, advice in MISTAKES.items():
             assert advice in await bus.run(code) and bus.last.is_error, (code, bus.last)
         assert await bus.run(f"len([{', '.join(GIVEN_NAMES)}])") == str(len(GIVEN_NAMES))
-        await bus.run("result = 1")
-        assert "Its last line gave no value" in bus.last.content[1].text
+        assert "Its last line gave no value" in await bus.run("result = 1")
 
 
 async def test_a_large_value_leaves_a_script_as_a_small_one_does():

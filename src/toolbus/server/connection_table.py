@@ -94,7 +94,7 @@ class ConnectionTable:
     def _close_revoked(self, address: Hashable) -> None:
         owner = self.owners.get(address)  # A proxy may have used the connection for another caller since.
         if owner and owner.credential and owner.credential.revoked:
-            self._evict(address)
+            self._evict(address, "because its token was revoked or has expired")
 
     def account_of(self, address: Hashable) -> str:
         """Whose share a connection uses. Anonymous connections have one together."""
@@ -127,9 +127,9 @@ class ConnectionTable:
             if not self._by_owner[owner.account]:
                 del self._by_owner[owner.account]
 
-    def _evict(self, address: Hashable) -> None:
+    def _evict(self, address: Hashable, reason: str = "to free its place") -> None:
         if connection := self._open.get(address):
             if self._log.wanted():
-                self._log.write("a connection was closed to free its place", caller=self.account_of(address) or None)
+                self._log.write(f"a connection was closed {reason}", caller=self.account_of(address) or None)
             self.closed(address, connection)
             connection.abort()

@@ -78,8 +78,6 @@ class ScriptResult:
         notes = [f"The script did not read all of {call}. {note}" for call, note in unread[:_LISTS_NAMED]]
         if len(unread) > _LISTS_NAMED:
             notes.append(f"The same is true of {len(unread) - _LISTS_NAMED} more calls.")
-        if self.returned is None and not self.progress.printed:
-            notes.append("The script has finished. Its last line gave no value, and it printed nothing.")
         return notes
 
     @property
@@ -89,8 +87,8 @@ class ScriptResult:
         if self.error or self.waits_for:
             reason = self.error or "\n".join(self.waits_for)
             parts = [reason, self.progress.describe_writes(), printed and f"It printed:\n{printed}"]
-        elif self.returned is None and printed:
-            parts = [printed]
+        elif self.returned is None:
+            parts = [printed or "The script has finished. Its last line gave no value, and it printed nothing."]
         else:
             parts = [printed, as_text(self.returned)]
         if self.progress.unanswered and not (self.error or self.waits_for):

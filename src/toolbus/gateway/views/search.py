@@ -21,7 +21,7 @@ _NOTHING = "Nothing matches. Try other words."
 _SEARCH_TOOLS: JsonObject = {
     "name": "search_tools",
     "description": "Find tools for a whole task. Untyped parameters are strings. "
-    "Query ids for full schemas and result shapes.",
+    "Give tool ids as the query for full schemas and result shapes.",
     "inputSchema": {
         "type": "object",
         "properties": {
