@@ -1,5 +1,6 @@
 """`serve --stdio` answers its first lists before its node is open, and only with what the node would answer."""
 
+import asyncio
 import json
 import shutil
 import subprocess
@@ -8,7 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 from gateway.rig import legacy, modern
-from support import PATIENCE, toolbus
+from support import PATIENCE, toolbus, until
 
 UPSTREAM = """
 from pathlib import Path
@@ -97,6 +98,7 @@ def used_folder(tmp_path_factory):
         with window(folder) as client:
             assert client.tools() == ["up__one", "up__two"]
             client.ask(modern("resources/list"))
+            asyncio.run(until(lambda: len(list(folder.glob("home/*/lists/[!.]*"))) == 3))
     return folder, shutil.copytree(folder, folder.with_name("copy"))
 
 
