@@ -15,6 +15,7 @@ from toolbus.client.http_connection import ClientConnection
 from toolbus.client.http_pool import ConnectionPool, basic_credentials
 from toolbus.client.sent_request import RequestOnConnection
 from toolbus.protocol.errors import OutcomeUnknown, Unavailable
+from toolbus.protocol.headers import HEADER_NAME
 
 if TYPE_CHECKING:
     from aiohttp import CookieJar
@@ -24,7 +25,6 @@ _MOST_RECENT_HEADS = 64
 _LONGEST_RECENT_HEAD = 2**13
 _READS = ("GET", "HEAD")
 _DEFAULT_HEADERS = {"Accept": "*/*", "Accept-Encoding": "gzip", "User-Agent": f"toolbus/{TOOLBUS_VERSION}"}
-_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _FORBIDDEN_IN_VALUE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udc7f\udd00-\udfff]")
 _FORBIDDEN_IN_TARGET = re.compile(r"[\x00-\x20\x7f]")
 _NOT_AN_ADDRESS = "has a `url` that is not an http or https address"
@@ -234,7 +234,7 @@ def _header_lines(headers: Mapping[str, str]) -> dict[str, str]:
     """Each header's line by its name in lower case, so that a later header replaces an earlier one."""
     lines = {}
     for name, value in headers.items():
-        if not _HEADER_NAME.fullmatch(name) or _FORBIDDEN_IN_VALUE.search(value):
+        if not HEADER_NAME.fullmatch(name) or _FORBIDDEN_IN_VALUE.search(value):
             raise Unavailable(f"cannot be sent the header {name!r}, as it has a character that HTTP does not allow")
         lines[name.lower()] = f"{name}: {value}\r\n"
     return lines

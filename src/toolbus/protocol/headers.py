@@ -15,8 +15,8 @@ HeaderParams = dict[str, tuple[str, ...]]  # A header's name, and the path to th
 
 MODERN_ERRORS = frozenset({HEADER_MISMATCH, MISSING_CAPABILITY, UNSUPPORTED_VERSION})
 PARAM_PREFIX = "mcp-param-"
+HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _MARK = "x-mcp-header"
-_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _PLAIN = re.compile(r"(?! )[ -~]*(?<! )")
 _WRAPPED = re.compile(r"=\?base64\?(.*)\?=")
 _NOT_SCHEMAS = ("const", "default", "enum", "examples")
@@ -94,7 +94,7 @@ def header_params_of(schema: JsonObject) -> HeaderParams:
         name = marked[_MARK]
         if not path:
             raise ValueError(f"{_MARK} must be on an argument that is reached through `properties` alone")
-        if not isinstance(name, str) or not _TOKEN.fullmatch(name) or PARAM_PREFIX + name.lower() in params:
+        if not isinstance(name, str) or not HEADER_NAME.fullmatch(name) or PARAM_PREFIX + name.lower() in params:
             raise ValueError(f"{_MARK} {name!r} is not a valid and unique header name")
         types = marked["type"] if isinstance(marked.get("type"), list) else [marked.get("type")]
         if types == ["null"] or any(each not in ("string", "integer", "boolean", "null") for each in types):

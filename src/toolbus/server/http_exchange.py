@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, MutableMapping
 from http import HTTPStatus
 from typing import Any, Protocol
 
+from toolbus.protocol.headers import HEADER_NAME
 from toolbus.protocol.json import encode
 from toolbus.server.asgi import Scope
 from toolbus.server.http_head import RequestHead, split_target
@@ -14,7 +15,6 @@ WORTH_COPYING = 2**19  # Bytes up to which joining pieces into one write saves m
 _JSON_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
 _JSON_RESPONSE = _JSON_HEAD + b"%b"
 _REASONS = {status.value: status.phrase.encode() for status in HTTPStatus}
-_HEADER_NAME = re.compile(rb"[!#$%&'*+.^_`|~0-9a-z-]+")
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 _WITHOUT_BODY = (HTTPStatus.NO_CONTENT, HTTPStatus.NOT_MODIFIED)
 
@@ -164,7 +164,7 @@ class ConnectionExchange:
         lines = [b"HTTP/1.1 %d %b" % (status, _REASONS.get(status, b""))]
         for given_name, value in headers:
             name = given_name.lower()
-            if not _HEADER_NAME.fullmatch(name) or _CONTROL_CHARACTER.search(value):
+            if not HEADER_NAME.fullmatch(name.decode("latin-1")) or _CONTROL_CHARACTER.search(value):
                 raise RuntimeError(f"The response header {name!r} has a character that is not allowed.")
             if name == b"content-length":
                 self._remaining = int(value)

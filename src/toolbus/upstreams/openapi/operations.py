@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from toolbus.protocol.headers import HEADER_NAME
 from toolbus.protocol.json import JsonObject
 from toolbus.upstreams.openapi.names import argument_name
 from toolbus.upstreams.openapi.parsing import mapping, sequence, string
@@ -23,7 +24,6 @@ _OWN_HEADERS = re.compile(
     r"accept|(proxy-)?authorization|connection|content-(type|length)|cookie|expect|forwarded|host|te|transfer-encoding"
     r"|upgrade|x-forwarded-host|x-(http-)?method(-override)?|x-(original|rewrite)-url"
 )
-_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _BODY_KINDS: dict[str, BodyKind] = {  # The first that an operation takes is used.
     r"application/json": "json",
     r"application/merge-patch\+json": "json",
@@ -149,7 +149,7 @@ class OperationReader:
         if not name or (location, name) in self._reserved:
             return False
         if location == "header":
-            return bool(_HEADER_NAME.fullmatch(name)) and not _OWN_HEADERS.fullmatch(name)
+            return bool(HEADER_NAME.fullmatch(name)) and not _OWN_HEADERS.fullmatch(name)
         return location in ("query", "cookie")
 
     def _add_parameter(self, parameter: JsonObject) -> None:
