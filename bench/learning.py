@@ -119,7 +119,7 @@ def held_out(folder: Path) -> None:
                 known += not used.isdisjoint(query["relevant"])
                 for learn, n in recalls:
                     found = dict(
-                        index.search(query["query"], n, boost=history.suited(query["query"]) if learn else None)
+                        index.search(query["query"], n, boost=history.tool_boosts(query["query"]) if learn else None)
                     )
                     recalls[learn, n].append(statistics.mean(id in found for id in query["relevant"]))
         print(f"bfcl-live, {name}: history has used the right tool for {known} of {len(queries)} requests")
