@@ -63,9 +63,7 @@ class RequestDispatcher:
         self._was_relayed = is_relayed
         self.transport.send({"jsonrpc": "2.0", "id": id, "method": method, "params": params}, call, headers)
         self.waiting[id] = call
-        if timeout is not None:
-            due = call.sent + timeout
-            self._deadlines.watch(call, min(due, ctx.deadline) if ctx.deadline else due)
+        self.reset_timeout(call, call.sent)
         try:
             return await call.reply
         except asyncio.CancelledError:
@@ -80,8 +78,10 @@ class RequestDispatcher:
     def reset_timeout(self, call: PendingRequest, now: float) -> None:
         """Give a call its timeout again, up to `max_call_time` and its caller's deadline."""
         if call.timeout is not None:
-            latest = call.sent + max(self._settings.max_call_time, call.timeout)
-            self._deadlines.watch(call, min(now + call.timeout, latest, call.ctx.deadline or latest))
+            due = now + call.timeout
+            if now > call.sent:
+                due = min(due, call.sent + max(self._settings.max_call_time, call.timeout))
+            self._deadlines.watch(call, min(due, call.ctx.deadline) if call.ctx.deadline else due)
 
     def _overdue(self, call: PendingRequest) -> None:
         now = monotonic()

@@ -161,11 +161,14 @@ class StreamableHttpTransport(_HttpTransport):
     def stateful(self) -> bool:
         return self._session is not None
 
+    def _opens_session(self, headers: dict[str, str]) -> bool:
+        return self.version is None and not headers
+
     def _post_headers(self, headers: dict[str, str]) -> dict[str, str]:
         return {**_POST, **self._session_headers(), **headers}
 
     def _send(self, body: bytes, call: PendingRequest | None, headers: dict[str, str]) -> None:
-        opens_session = self.version is None and not headers
+        opens_session = self._opens_session(headers)
         if call and not opens_session and (sent := self._http.post_now(self._url, self._post_headers(headers), body)):
             sent.on_message = partial(self._deliver_only_message, call)
             sent.on_other = partial(self._read_in_task, sent, call)
@@ -189,7 +192,7 @@ class StreamableHttpTransport(_HttpTransport):
 
     async def _post(self, body: bytes, call: PendingRequest | None, headers: dict[str, str]) -> None:
         exchange = self._http.request("POST", self._url, self._post_headers(headers), body)
-        await self._read_response(exchange, call, opens_session=self.version is None and not headers)
+        await self._read_response(exchange, call, self._opens_session(headers))
 
     async def _read_response(
         self, exchange: AbstractAsyncContextManager[Response], call: PendingRequest | None, opens_session: bool = False

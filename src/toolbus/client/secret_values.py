@@ -37,7 +37,7 @@ _ESCAPES = (
 
 
 def after_escape(prefix: str = "") -> str:
-    """A pattern that takes no text. It fits where the text so far ends with an escape and then `prefix`."""
+    """Return lookbehinds that match after an escape which is followed by `prefix`."""
     return "|".join(f"(?<={escape}{prefix})" for escape in _ESCAPES)
 
 

@@ -8,7 +8,7 @@ from toolbus._version import TOOLBUS_VERSION
 from toolbus.client.dispatcher import RequestDispatcher
 from toolbus.client.settings import ClientSettings
 from toolbus.client.transport import PendingRequest
-from toolbus.protocol.endpoint import OWNER, Caller, Endpoint, RequestContext
+from toolbus.protocol.endpoint import OWNER, Endpoint, RequestContext
 from toolbus.protocol.json import JsonObject
 from toolbus.protocol.revisions import MODERN, TARGET_FIELD, TOOLS_CALL
 from toolbus.protocol.tasks import TASKS_RESULT
@@ -44,15 +44,14 @@ class BaseClientSession:
         self.dispatcher = dispatcher
         self._settings = settings
         self._users: set[str] = set()  # Who has used this connection. Two are enough to know that it is shared.
-        self._last_caller: Caller | None = None
         self._warnings: set[str] = set()
         uris = (root if "://" in root else Path(root).absolute().as_uri() for root in settings.roots)
         self._roots = {"roots": [{"uri": uri} for uri in uris]} if settings.roots else None
 
     def _meta(self, method: str, params: JsonObject, ctx: RequestContext) -> JsonObject:
         meta = {**params["_meta"]} if "_meta" in params else {}
-        if ctx.caller is not self._last_caller and (method in TARGET_FIELD or ctx.trace):  # Ours have no trace.
-            self._note_user(ctx.caller)
+        if len(self._users) < 2 and (method in TARGET_FIELD or ctx.trace):  # Our own requests have no trace.
+            self._users.add(OWNER.name if ctx.caller.name == _OWNERS_CLIENT else ctx.caller.name)
         if ctx.trace:
             meta["traceparent"] = ctx.trace
             if spans.exporter:
@@ -60,11 +59,6 @@ class BaseClientSession:
         if method == TOOLS_CALL or ctx.progress_token is not None:  # Progress extends a timeout, whoever is watching.
             meta["progressToken"] = self.dispatcher.last_id + 1
         return meta
-
-    def _note_user(self, caller: Caller) -> None:
-        self._last_caller = caller
-        if len(self._users) < 2:
-            self._users.add(OWNER.name if caller.name == _OWNERS_CLIENT else caller.name)
 
     def _describe_in_span(self, trace: str) -> None:
         transport = self.dispatcher.transport
@@ -90,8 +84,9 @@ class BaseClientSession:
         """A value that is equal for the calls of one client."""
         ctx = call.ctx
         # A modern request does not say which client sent it, but a user's own token shows that one person sent it.
-        is_one_persons = not self._settings.shared or (ctx.headers is not None and ctx.caller.credential is not None)
-        return ctx.caller.name, ctx.session or is_one_persons or call
+        has_own_token = ctx.headers is not None and ctx.caller.credential is not None
+        is_from_one_person = has_own_token or not self._settings.shared
+        return ctx.caller.name, ctx.session or is_from_one_person or call
 
     def _log(self, params: JsonObject, call: PendingRequest | None) -> None:
         if call := call or self._owning_call():

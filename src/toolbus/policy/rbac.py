@@ -169,10 +169,8 @@ class Authorizer:
     def authorize(self, request: Request, ctx: RequestContext, call_next: Handler) -> Awaitable[JsonObject]:
         """The middleware for the `authorize` slot."""
         caller = ctx.caller
-        permissions = self._permissions_of(caller.roles)
-        if permissions.allows_everything and caller.only is None and caller.view is None and request.method != LISTEN:
-            return call_next(request, ctx)
         entry = entry_of(request)
+        permissions = self._permissions_of(caller.roles)
         verdict = _UNCONDITIONAL if permissions.allows_everything else permissions.verdict(entry)
         if not verdict or not self._is_within_reach(entry, caller):
             error = self._unknown(request, caller)

@@ -24,7 +24,7 @@ HOLDER_CLAIM = "toolbus/holder"  # Tells apart the people who have had a token o
 
 
 class _CallerFacts:
-    """What follows from a caller's fields. These are no fields, so that `asdict` gives data that can be stored."""
+    """What follows from a caller's fields. These are not fields, so that `asdict` gives plain data to store."""
 
     credential: Credential | None  # The lifetime of its token. None for a built-in caller, which cannot be revoked.
     account: str  # The name under which its share of a limit is counted. All callers behind a peer use the peer's.

@@ -3,6 +3,7 @@
 `encode` writes such a part as it is. It has been checked to be JSON, but no objects have been made for it.
 """
 
+import re
 from typing import Any, Literal
 
 from toolbus.protocol.json import JsonObject, decode, encode
@@ -26,6 +27,7 @@ except ImportError:
     _UNPARSED = None
 
 _MOST_PARTS = 20
+_START_OF_OBJECT_OR_ARRAY = re.compile(rb"\s*[{\[]")
 
 
 def reply_to_relay(data: bytes) -> JsonObject | None:
@@ -58,6 +60,15 @@ def _part(name: str, part: Any) -> Any:
 
 def is_unparsed(value: Any) -> bool:
     return type(value) is _UNPARSED
+
+
+def is_object(part: Any) -> bool:
+    """Whether an unparsed part is a JSON object."""
+    return memoryview(part)[0] == ord("{")
+
+
+def starts_object_or_array(data: bytes) -> bool:
+    return _START_OF_OBJECT_OR_ARRAY.match(data) is not None
 
 
 def parsed(result: JsonObject) -> JsonObject:

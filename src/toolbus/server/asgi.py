@@ -25,13 +25,8 @@ class HttpError(McpError):
 
 
 async def respond(send: Send, status: int, value: Any = None, headers: HeaderList = ()) -> None:
-    """Answer with JSON, which may be encoded already, or with nothing."""
-    if value is None:
-        body = b""
-    elif type(value) is bytes:
-        body = value
-    else:
-        body = encode(value)
+    """Answer with JSON, or with nothing."""
+    body = b"" if value is None else encode(value)
     length = (b"content-length", b"%d" % len(body))
     headers = [_JSON, length, *headers] if body else [length, *headers]
     await send({"type": "http.response.start", "status": status, "headers": headers})

@@ -4,7 +4,7 @@ from typing import Any
 
 from toolbus.protocol.json import JsonObject
 from toolbus.protocol.revisions import CONTENT_SINCE, PROMPTS_GET, TOOL, TOOLS_CALL
-from toolbus.protocol.unparsed import is_unparsed, parsed
+from toolbus.protocol.unparsed import is_object, is_unparsed, parsed
 
 _KNOWS_ALL_CONTENT = max(CONTENT_SINCE.values())
 
@@ -27,7 +27,7 @@ def downgrade(method: str, result: JsonObject, version: str) -> JsonObject:
 
 
 def _is_object(structured: Any) -> bool:
-    return type(structured) is dict or (is_unparsed(structured) and memoryview(structured)[0] == ord("{"))
+    return type(structured) is dict or (is_unparsed(structured) and is_object(structured))
 
 
 def _tool(tool: JsonObject) -> JsonObject:

@@ -33,6 +33,8 @@ _UNWANTED_BODY = 2**16  # Bytes of a body that are buffered before its handler h
 _WANTED_BODY = 2**20  # Bytes that are buffered afterwards.
 _REFUSED_BODY_TIMEOUT = 5.0  # Seconds for which a closing connection still takes a body that nobody reads.
 _BAD_REQUEST = b"HTTP/1.1 400 Bad Request\r\ncontent-type: text/plain\r\nconnection: close\r\n"
+# After this status a client may send any request again, on another connection (RFC 9110, 15.5.20).
+_NOT_HANDLED = b"HTTP/1.1 421 Misdirected Request\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 
 
 @dataclass
@@ -59,7 +61,7 @@ class HttpConnection(asyncio.Protocol):
         self._port = port
         self._loop = asyncio.get_running_loop()
         self._parser: RequestParser | None = new_parser(self)  # None once no further request will be read.
-        self._early_head = b""  # A known head that came before its body. The parser has not got it.
+        self._early_head = b""  # A known head that came before its body. The parser has not seen it.
         self._arriving: ConnectionExchange | None = None  # The request whose body is not complete yet.
         self._current: ConnectionExchange | None = None  # The request whose response is not complete yet.
         self._pipelined: deque[ConnectionExchange] = deque()
@@ -289,6 +291,10 @@ class HttpConnection(asyncio.Protocol):
         self.transport.abort()
 
     def close_unless_busy(self) -> None:
+        """A request may be on its way, or wait unread. The refusal becomes its response: it did not run."""
+        if self.is_idle() and not self.transport.is_closing():
+            with suppress(RuntimeError):  # Its last response has closed our half of the connection already.
+                self.transport.write(_NOT_HANDLED)
         if self._current is None and not self._early_head:
             self.transport.close()
 

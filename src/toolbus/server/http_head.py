@@ -48,6 +48,13 @@ def split_target(target: bytes) -> tuple[bytes, bytes]:
     return path, query
 
 
+def _split_at_length(text: bytes) -> tuple[bytes, bytes, bytes]:
+    """Return the bytes before the number in a head's Content-Length, that number, and the bytes after it."""
+    before, _, rest = text.rpartition(_LENGTH_END)
+    digits, _, after = rest.partition(b"\r\n")
+    return before, digits, after
+
+
 class KnownHeads:
     """Each head is stored under its bytes before and after the number in its Content-Length."""
 
@@ -56,8 +63,7 @@ class KnownHeads:
 
     def find(self, text: bytes) -> tuple[RequestHead, int] | None:
         """Return the head with this text and the length of its body, if the head is known."""
-        before, _, rest = text.rpartition(_LENGTH_END)
-        digits, _, after = rest.partition(b"\r\n")
+        before, digits, after = _split_at_length(text)
         head = self._heads.get((before, after))
         if head and digits.isdigit() and len(digits) < _TOO_MANY_DIGITS:
             return head, int(digits)
@@ -71,8 +77,7 @@ class KnownHeads:
         # Each line must be one header. Then none was repeated or dropped, and the parser saw the same end as we do.
         if text.count(b"\n") != len(headers):
             return
-        before, _, rest = text.rpartition(_LENGTH_END)
-        digits, _, after = rest.partition(b"\r\n")
+        before, digits, after = _split_at_length(text)
         if not before.lower().endswith(_LENGTH_START) or digits != headers.get(b"content-length"):
             return
         if len(self._heads) >= MAX_KNOWN:

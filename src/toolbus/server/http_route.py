@@ -9,7 +9,7 @@ _JSON = b"application/json"
 
 
 class Route:
-    """It depends only on the head and on what is fixed while a port is open, so a head's repeats can share it."""
+    """A route depends only on a head and on a port's fixed settings, so the repeats of that head can share it."""
 
     __slots__ = ("base", "caller", "has_message", "has_origin", "is_json", "is_mcp", "mcp", "path", "view")
 

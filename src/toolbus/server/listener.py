@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 _KEEP_ALIVE = 75  # Longer than clients and proxies keep a connection, so that they close first and lose no request.
 _LINGER = 0.5
 _BACKLOG = 2048
-# After this status a client may send any request again, on another connection (RFC 9110, 15.5.20).
-_NOT_HANDLED = b"HTTP/1.1 421 Misdirected Request\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 
 
 class HttpListener:
@@ -123,18 +121,10 @@ class HttpListener:
                 while port.connections or port.tasks:
                     if monotonic() > close_idle_at:
                         for connection in list(port.connections):
-                            _close_unless_busy(connection)
+                            connection.close_unless_busy()
                     await self.app.end_streams()
                     await asyncio.sleep(0.01)
         for task in port.tasks.values():
             task.cancel()
         for connection in list(port.connections):
             connection.abort()
-
-
-def _close_unless_busy(connection: HttpConnection) -> None:
-    """A request may be on its way, or wait unread. The refusal becomes its response, and says that it did not run."""
-    if connection.is_idle() and not connection.transport.is_closing():
-        with suppress(RuntimeError):  # Its last response has closed our half of the connection already.
-            connection.transport.write(_NOT_HANDLED)
-    connection.close_unless_busy()

@@ -100,8 +100,7 @@ class Upstream:
     async def handle(self, request: Request, ctx: RequestContext) -> JsonObject:
         """Pass the circuit breaker, wait for a slot, start the caller's instance if it is not running, and send."""
         caller = ctx.caller
-        is_owners = caller.user == OWNER.name and not self._own_for_everyone
-        instance = self._instance_for(ctx) if self._scoped and not is_owners else self.shared
+        instance = self._instance_for(ctx) if self._scoped else self.shared
         connection = None
         began = None  # When the call got its slot.
         instance.calls += 1

@@ -35,8 +35,6 @@ def validate(request: Request, ctx: RequestContext, call_next: Handler) -> Await
     arguments = object_param(request.params, "arguments")
     if ctx.headers is not None and entry.header_params:
         check_param_headers(entry.header_params, arguments, ctx.headers)
-    if request.valid_arguments is arguments and entry.argument_names.issuperset(arguments):
-        return call_next(request, ctx)
     schema = entry.schema
     if schema is None or not entry.settings.validate:
         return call_next(request, ctx)

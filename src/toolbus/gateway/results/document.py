@@ -1,6 +1,5 @@
 """A stored result as JSON text. Only the parts that a page needs are parsed, so a page of a large result is cheap."""
 
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -12,10 +11,10 @@ from msgspec import Raw
 from toolbus.protocol.errors import ToolError, did_you_mean
 from toolbus.protocol.json import JsonObject, decode, encode
 from toolbus.protocol.results import Result
+from toolbus.protocol.unparsed import starts_object_or_array
 
 Parts = list[Raw] | dict[str, Raw]
 _split = msgspec.json.Decoder(Parts).decode
-_START_OF_PARTS = re.compile(rb"\s*[\[{]")
 
 
 def is_paged(block: JsonObject) -> bool:
@@ -60,7 +59,7 @@ def _only_wraps(structured: Any, text: str) -> bool:
 def _compact_json(text: bytes) -> bytes | None:
     """Return a JSON array or object without its white space, or None for any other text."""
     with suppress(ValueError, RecursionError):
-        if _START_OF_PARTS.match(text):
+        if starts_object_or_array(text):
             return msgspec.json.format(text, indent=-1)
     return None
 
@@ -68,10 +67,6 @@ def _compact_json(text: bytes) -> bytes | None:
 def parts_of(value: Raw) -> Parts | None:
     """Return an array's items or an object's members, not yet parsed. Return None for any other value."""
     return _split(value) if memoryview(value)[0] in b"[{" else None
-
-
-def is_object(value: Raw) -> bool:
-    return memoryview(value)[0] == ord("{")
 
 
 def parsed(value: Raw) -> Any:

@@ -8,10 +8,11 @@ from typing import Any, Self
 
 from msgspec import Raw
 
-from toolbus.gateway.results.document import Document, Parts, child_path, is_object, parsed, parts_of, value_at
+from toolbus.gateway.results.document import Document, Parts, child_path, parsed, parts_of, value_at
 from toolbus.gateway.results.shape import shape_of
 from toolbus.protocol.errors import ToolError, did_you_mean
 from toolbus.protocol.json import JsonObject, encode
+from toolbus.protocol.unparsed import is_object
 
 _HOW_TO_READ = (
     "from its `next` offset. `search` keeps the items or lines that have a text. "

@@ -14,11 +14,11 @@ import msgspec
 from toolbus.client.memory_limit import too_costly
 from toolbus.protocol.json import JsonObject, decode, encode
 from toolbus.protocol.results import MORE_PAGES, error_result, text_result
+from toolbus.protocol.unparsed import starts_object_or_array
 
 MAX_REPLY = 32 * 2**20
 _MAX_ERROR_TEXT = 20_000
 _TEXT_TYPES = re.compile(r"text/.*|.*[/+-](json|xml|yaml|ndjson|javascript)")
-_START_OF_OBJECT_OR_ARRAY = re.compile(rb"\s*[{\[]")
 _ESCAPE = re.compile(rb"\\[u/]")  # A model reads these less well than the characters that they stand for.
 _ERROR_HEADERS = re.compile(r"location|retry-after")
 _RESULT_HEADERS = re.compile(r"(content-|operation-)?location|etag|allow|last-modified|content-type")
@@ -97,7 +97,7 @@ class Reply:
 
 def _json_result(data: bytes, is_relayed: bool) -> JsonObject | None:
     """Return None unless the data is a JSON object or array."""
-    if not _START_OF_OBJECT_OR_ARRAY.match(data) or too_costly(data):
+    if not starts_object_or_array(data) or too_costly(data):
         return None
     with suppress(ValueError, RecursionError):
         if is_relayed and not _ESCAPE.search(data):
