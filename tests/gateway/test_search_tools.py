@@ -84,7 +84,50 @@ def test_a_signature_shows_required_parameters_first_with_their_types():
     assert shown == f"s:t({parameters}) Edit an issue, e.g. its state"
 
 
-WORDS = st.sampled_from(["type", "enum", "items", "anyOf", "$ref", "#", "properties", "array", "string"]) | st.text()
+def record(*required, **properties):
+    return {"type": "object", "properties": properties, "required": list(required)}
+
+
+TEXT = {"type": "string"}
+EDIT = record("old", "new", count={"type": "integer"}, old=TEXT, new=TEXT)
+TREE = record("name", name=TEXT, children={"type": "array", "items": {"$ref": "#/$defs/Tree"}})
+
+
+@pytest.mark.parametrize(
+    ("schema", "shown"),
+    [
+        ({"type": "array", "items": EDIT}, "list[{old new [count:int]}]"),
+        ({"anyOf": [{"$ref": "#/$defs/Edit"}, {"type": "null"}]}, "{old new [count:int]}"),
+        ({"$ref": "#/$defs/Tree"}, "{name [children:list[{name [children:list[{…}]]}]]}"),
+        ({"oneOf": [EDIT, TREE]}, "{…}"),
+        ({"type": "object", "additionalProperties": TEXT}, "dict"),
+    ],
+)
+def test_a_signature_shows_the_keys_of_an_object(schema, shown):
+    inputs = record("value", value=schema) | {"$defs": {"Edit": EDIT, "Tree": TREE}}
+    assert signature_of({"inputSchema": inputs}) == f"s:t(value:{shown})"
+
+
+def test_keys_do_not_push_out_a_parameter():
+    wide = record("key_99", **{f"key_{number}": TEXT for number in range(100)})
+    shown = signature_of({"description": "Save", "inputSchema": record("first", first=wide, second=wide, last=TEXT)})
+    assert shown.startswith("s:t(first:{key_99 [key_0 key_1 ") and shown.endswith(" …]} [second:{…} last]) Save")
+
+
+async def test_call_tool_suggests_the_id_that_search_shows():
+    async with bus_of(KEYS, shop=SHOP) as bus:
+        for wrong, meant in (
+            ("get_stock", "shop:get_stock"),
+            ("shop:get_stok", "shop:get_stock"),
+            ("shop__get_stok", "shop__get_stock"),
+        ):
+            request = Request("tools/call", {"name": "call_tool", "arguments": {"name": wrong}}, id=1)
+            result = await bus.node.views.handle(request, RequestContext(Caller("ann", ("clerk",))))
+            assert result["content"][0]["text"].endswith(f"Did you mean {meant!r}?")
+
+
+KEYWORDS = ["type", "enum", "items", "anyOf", "$ref", "#", "properties", "required", "array", "object", "string"]
+WORDS = st.sampled_from(KEYWORDS) | st.text()
 JUNK = st.recursive(st.none() | WORDS, lambda each: st.lists(each) | st.dictionaries(WORDS, each), max_leaves=8)
 
 

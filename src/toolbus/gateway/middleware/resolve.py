@@ -54,9 +54,13 @@ def requested_name(request: Request) -> tuple[Kind, str]:
     return TEMPLATE, string_param(ref, "uri")
 
 
+class CallOfSearchResult(Request):
+    """A call through `call_tool`. Its caller is an MCP client, but search has shown it ids."""
+
+
 def sees_public_names(request: Request) -> bool:
     """An MCP client lists `server__name`. The library and the command line list ids, and their requests have no id."""
-    return request.id is not None
+    return request.id is not None and not isinstance(request, CallOfSearchResult)
 
 
 class Resolver:

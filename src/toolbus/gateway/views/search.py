@@ -7,6 +7,7 @@ from toolbus.catalog.entry import Entry
 from toolbus.catalog.entry_search import SEARCH_KINDS, SearchKind
 from toolbus.catalog.signatures import signature
 from toolbus.gateway.gateway import Gateway
+from toolbus.gateway.middleware.resolve import CallOfSearchResult
 from toolbus.gateway.views.view import ViewTool
 from toolbus.protocol.endpoint import Caller, Request, RequestContext
 from toolbus.protocol.json import JsonObject, encode
@@ -96,7 +97,7 @@ def call_tool(gateway: Gateway) -> ViewTool:
     async def call(arguments: JsonObject, request: Request, ctx: RequestContext) -> JsonObject:
         if gateway.is_only_for_apps(arguments["name"]):
             raise gateway.not_found(TOOL, arguments["name"], ctx.caller)
-        inner = Request(TOOLS_CALL, request.params | {"arguments": {}} | arguments, request.id)
+        inner = CallOfSearchResult(TOOLS_CALL, request.params | {"arguments": {}} | arguments, request.id)
         result = await gateway.handle(inner, ctx)
         request.target = inner.target  # Its server decides how large the result may be.
         return result
