@@ -17,7 +17,7 @@ from mcp.client.auth import OAuthClientProvider
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.auth import AuthorizationCodeResult, OAuthClientMetadata
 from playwright.async_api import async_playwright, expect
-from support import NODE, NODE_BIN, PATIENCE, TOKEN, free_port, listening, serving, until
+from support import NODE, NODE_BIN, PATIENCE, TOKEN, free_port, listening, serving, toolbus, until
 
 pytestmark = pytest.mark.anyio
 SERVER = """
@@ -246,6 +246,22 @@ async def new_code(http, node):
 async def refresh(http, node, client, token):
     form = {"grant_type": "refresh_token", "refresh_token": token, "scope": "anything"}
     return await http.post(f"{node.url}/token", data=form | client)  # Where a restarted SDK client sends it.
+
+
+async def test_a_restore_does_not_bring_back_a_sign_in_or_a_session_that_has_ended(tmp_path, http, monkeypatch):
+    monkeypatch.setenv("TOOLBUS_HOME", str(tmp_path))
+    backup = tmp_path / "backup"
+    with gateway(tmp_path) as node:
+        forms = [(await new_code(http, node))[1] for _ in range(2)]
+        tokens = [(await http.post(f"{node.url}/oauth/token", data=form)).json()["access_token"] for form in forms]
+        sessions = [(await node.post("console/session", token=TOKEN)).json()["session"] for _ in range(2)]
+        assert toolbus("backup", backup, "-c", node.config).returncode == 0
+        await http.post(f"{node.url}/oauth/token", data=forms[0])  # A reused code ends its sign-in.
+        await node.post("console/session", end=sessions[0])
+    assert toolbus("restore", backup, "-c", node.config).returncode == 0
+    with gateway(tmp_path) as node:
+        assert [await ping(node, token) for token in tokens] == [401, 200]
+        assert [(await node.post("api/whoami", session)).status_code for session in sessions] == [401, 200]
 
 
 async def test_a_code_needs_its_verifier_and_its_client_and_works_once(node, http):

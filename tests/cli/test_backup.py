@@ -102,6 +102,87 @@ async def test_a_backup_goes_to_postgresql_and_back(tmp_path, database):
         restore(load(shared), State.of(shared), backup)
 
 
+ROLES = "roles: {staff: {allow: ['*']}}\n"
+
+
+async def admit(file, *names):
+    async with Bus.from_config(file) as bus:
+        return {name: (await bus.operate("token_create", name=name, roles=["staff"]))["token"] for name in names}
+
+
+async def revoke(file, name):
+    async with Bus.from_config(file) as bus:
+        await bus.operate("token_revoke", name=name)
+
+
+async def working(file, tokens):
+    async with Bus.from_config(file) as bus:
+        return [name for name, token in tokens.items() if await bus.node.auth.verify(token)]
+
+
+async def test_what_was_revoked_after_a_backup_stays_revoked(tmp_path):
+    file = project(tmp_path / "project", ROLES)
+    state = State.of(file)
+    backup = tmp_path / "backup"
+    tokens = await admit(file, "ann", "bob", "eve")
+    tokens["client"], _ = await use(file)
+    async with Bus.from_config(file) as bus:
+        for name in ("kept", "deleted"):
+            await bus.operate("secret_set", name=name, value="a long enough value", caller="bob")
+        back_up(load(file), state, backup)
+        await bus.operate("secret_delete", name="deleted", caller="bob")
+        await bus.operate("token_revoke", name="ann")
+        await bus.operate("token_revoke", name="eve")
+    tokens |= await admit(file, "cat")
+    tokens["new eve"] = (await admit(file, "eve"))["eve"]
+    (state.folder / "client.token").unlink()
+    tokens["new client"], _ = await use(file)
+
+    done = toolbus("restore", backup, "-c", file)
+    assert "stay revoked: ann." in done.stderr and "still work: cat." in done.stderr
+    assert await working(file, tokens) == ["bob", "cat", "new eve", "new client"]
+    assert await use(file) == (tokens["new client"], 2)
+    async with Bus.from_config(file) as bus:
+        assert [each["name"] for each in await bus.operate("secrets", caller="bob")] == ["kept"]
+
+    replaced = restore(load(file), state, backup).kept
+    await revoke(file, "bob")
+    restore(load(file), state, replaced)
+    assert await working(file, tokens) == ["cat", "new eve", "new client"]
+
+
+@pytest.mark.parametrize("replaced", ["none", "damaged", "older"])
+async def test_a_restore_that_cannot_know_of_revocations_names_the_tokens_that_work(tmp_path, replaced):
+    file = project(tmp_path / "project", ROLES)
+    target = file if replaced == "damaged" else project(tmp_path / "standby", ROLES)
+    backup = tmp_path / "backup"
+    tokens = await admit(file, "ann")
+    if replaced == "older":
+        back_up(load(file), State.of(file), backup)
+        restore(load(target), State.of(target), backup)
+    tokens |= await admit(file, "bob")
+    back_up(load(file), State.of(file), backup)
+    (State.of(file).folder / "store.db").write_text("damaged")
+    notes = restore(load(target), State.of(target), backup).notes
+    assert "These tokens work, even if they were revoked later: owner, client, ann, bob." in notes
+    assert await working(target, tokens) == ["ann", "bob"]
+
+
+async def test_what_was_revoked_in_the_old_database_stays_revoked(tmp_path, database):
+    shared = project(tmp_path / "shared", f'{ROLES}cluster: {{database: "{database}"}}')
+    new = project(tmp_path / "new", ROLES)
+    backup = tmp_path / "backup"
+    tokens = await admit(shared, "ann", "bob")
+    tokens["client"], _ = await use(shared)
+    back_up(load(shared), State.of(shared), backup)
+    await revoke(shared, "ann")
+    restore(load(new), State.of(new), backup, old_database=database)
+    assert await working(new, tokens) == ["bob", "client"]
+    back_up(load(new), State.of(new), backup)
+    with pytest.raises(UsageError, match="was not made from --old-database"):
+        restore(load(new), State.of(new), backup, old_database=database)
+
+
 async def test_a_damaged_backup_changes_nothing(tmp_path):
     file = project(tmp_path / "project")
     token, _ = await use(file)
@@ -143,7 +224,7 @@ async def test_a_moved_project_is_told_how_to_get_its_state(tmp_path):
         [failure] = [each for each in await bus.operate("doctor") if not each["ok"]]
     assert f"toolbus restore {earlier}" in failure["cause"]
     assert back_up(load(new), State.of(new), tmp_path / "backup") == [failure["cause"]]
-    assert isinstance(restore(load(new), State.of(new), earlier), Path)
+    assert isinstance(restore(load(new), State.of(new), earlier).kept, Path)
     assert await use(new) == (token, 2)
     async with Bus.from_config(new) as bus:
         assert (await bus.operate("status"))["notes"] == []

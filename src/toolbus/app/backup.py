@@ -19,6 +19,7 @@ import sqlalchemy as sa
 
 from toolbus._version import TOOLBUS_VERSION
 from toolbus.app.project_record import RECORD, find_earlier_state, moved_notes
+from toolbus.app.restored_access import COPY_ID, record_copy
 from toolbus.app.state import State
 from toolbus.audit.ingest import end_open_calls, ingest_spool
 from toolbus.audit.spool import damage_in, journals_in
@@ -107,6 +108,7 @@ def _copy_store(config: Config, state: State, folder: Path) -> None:
     with closing(open_store(state.directory(), database_of(config))) as store:
         for journal in journals_in(state.folder / "journal"):
             ingest_spool(store, journal)
+        save(folder / COPY_ID, record_copy(store).encode())
         snapshot(store, folder / "store.db")
     prefix = secret_mark("")
     secrets = sa.select(marks).where(marks.c.name.startswith(prefix))

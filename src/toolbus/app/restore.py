@@ -6,30 +6,45 @@ import tarfile
 import tempfile
 import time
 import zlib
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from toolbus.app.backup import FORMAT, LOCK, MANIFEST, database_of
-from toolbus.app.cluster_state import move_store
+from toolbus.app.cluster_state import is_left_behind, move_store
 from toolbus.app.project_record import RECORD, write_record
+from toolbus.app.restored_access import COPY_ID, is_newer_than, keep_access, record_copy, token_names
 from toolbus.app.state import State
 from toolbus.config.settings import Config
 from toolbus.protocol.errors import UsageError
 from toolbus.protocol.json import decode
-from toolbus.store.database import Store
+from toolbus.store.database import Store, StoreError
 from toolbus.text.saving import require_writable, save
 
 
-def restore(config: Config, state: State, source: Path) -> Path | None:
-    """Return the folder in which the state that was replaced is kept, if there was any."""
+@dataclass(frozen=True)
+class Restored:
+    kept: Path | None  # The folder with the state that was replaced, if there was any.
+    notes: list[str] = field(default_factory=list)  # Who has access now.
+
+
+@dataclass(frozen=True)
+class _Access:
+    notes: list[str]
+    replaced_id: str | None = None  # The replaced folder is now a copy too, and may be restored in its turn.
+
+
+def restore(config: Config, state: State, source: Path, old_database: str | None = None) -> Restored:
+    """`old_database` is the PostgreSQL database that the backup was made from, if that can still be read."""
     _require_stopped(state)
+    if old_database and source.is_dir():
+        raise UsageError("--old-database is for a backup file, not a folder. Leave it out.")
     try:
         state.folder.parent.mkdir(parents=True, exist_ok=True)
         if source.is_dir():
-            _require_other_state_folder(source, state)
-            return _put_in_place(source, state, config)
+            return _restore_folder(config, state, source)
         with tempfile.TemporaryDirectory(dir=state.folder.parent, prefix=".restore-") as work:
-            return _restore_backup(config, state, source, Path(work))
+            return _restore_backup(config, state, source, Path(work), old_database)
     except OSError as error:
         raise UsageError(f"Cannot restore {source}: {error}.") from None
 
@@ -47,11 +62,18 @@ def _require_other_state_folder(folder: Path, state: State) -> None:
     _require_stopped(State(folder))
 
 
-def _restore_backup(config: Config, state: State, file: Path, work: Path) -> Path | None:
+def _restore_folder(config: Config, state: State, folder: Path) -> Restored:
+    _require_other_state_folder(folder, state)
+    if database_of(config) or not (folder / "store.db").exists():  # The store is not in the folder.
+        return Restored(_put_in_place(folder, state, config, None))
+    access = _settle_access(config, state, folder, None)
+    return Restored(_put_in_place(folder, state, config, access.replaced_id), access.notes)
+
+
+def _restore_backup(config: Config, state: State, file: Path, work: Path, old_database: str | None) -> Restored:
     _unpack(file, work)
     folder = work / "state"
-    with closing(Store(folder / "store.db", must_exist=True)):
-        pass  # Opening it checks it, and migrates the store of an older backup.
+    access = _settle_access(config, state, folder, old_database)
     lock = config.path.with_name(LOCK) if config.path and (work / LOCK).exists() else None
     if lock and lock.exists() and lock.read_bytes() == (work / LOCK).read_bytes():
         lock = None
@@ -61,10 +83,55 @@ def _restore_backup(config: Config, state: State, file: Path, work: Path) -> Pat
         move_store(State(folder), database)
     if lock and lock.exists():
         shutil.copyfile(lock, state.directory() / LOCK)  # It is kept with the rest of what is replaced.
-    kept = _put_in_place(folder, state, config)
+    kept = _put_in_place(folder, state, config, access.replaced_id)
     if lock:
         save(lock, (work / LOCK).read_bytes())
-    return kept
+    return Restored(kept, access.notes)
+
+
+def _settle_access(config: Config, state: State, folder: Path, old_database: str | None) -> _Access:
+    """Give the state in `folder` the access of the one that it replaces, if that is known to be newer."""
+    saved = token_names(folder)
+    if old_database:
+        with closing(Store(old_database)) as old:
+            if not is_newer_than(old, folder):
+                raise UsageError(
+                    "Nothing was restored: the backup was not made from --old-database. Check its address."
+                )
+            keep_access(old, None, folder)
+        return _Access(_kept_notes(saved, token_names(folder)))
+
+    file = state.folder / "store.db"
+    is_in_use = is_left_behind(state) if database_of(config) else file.exists()
+    if is_in_use:
+        # A damaged store is a reason to restore, so it must not prevent one.
+        with suppress(UsageError, StoreError), closing(Store(file, must_exist=True)) as old:
+            if is_newer_than(old, folder):
+                replaced_id = record_copy(old)
+                keep_access(old, state.folder, folder)
+                return _Access(_kept_notes(saved, token_names(folder)), replaced_id)
+    return _Access(_unknown_notes(saved, config))
+
+
+def _kept_notes(saved: set[str], current: set[str]) -> list[str]:
+    notes = ["Tokens, sign-ins, secrets and approvals stay as they were before this restore."]
+    if revoked := sorted(saved - current):
+        notes.append(f"These tokens stay revoked: {', '.join(revoked)}.")
+    if added := sorted(current - saved):
+        notes.append(f"These tokens were made later, and still work: {', '.join(added)}.")
+    return notes
+
+
+def _unknown_notes(saved: set[str], config: Config) -> list[str]:
+    names = ", ".join(["owner", "client", *sorted(saved)])
+    notes = [
+        "No newer store could be read, so tokens, sign-ins and secrets are as they were when this state was saved.",
+        f"These tokens work, even if they were revoked later: {names}.",
+        "Before you serve, run `toolbus token revoke NAME` for each that must not.",
+    ]
+    if database_of(config):
+        return [*notes, "Or, if the old database can be read, restore to another empty one with --old-database."]
+    return [*notes, "To replace the owner's or the client's token, delete its .token file in the state folder."]
 
 
 def _unpack(file: Path, work: Path) -> None:
@@ -92,13 +159,16 @@ def _own_file(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo:
     return tarfile.data_filter(member, folder)
 
 
-def _put_in_place(folder: Path, state: State, config: Config) -> Path | None:
+def _put_in_place(folder: Path, state: State, config: Config, replaced_id: str | None) -> Path | None:
     kept = None
     if state.folder.exists():
         suffix = f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 10**6}"
         kept = state.folder.rename(state.folder.with_name(f"{state.folder.name}.replaced-{suffix}"))
         (kept / RECORD).unlink(missing_ok=True)
+        if replaced_id:
+            save(kept / COPY_ID, replaced_id.encode())
     shutil.move(folder, state.folder)
+    (state.folder / COPY_ID).unlink(missing_ok=True)
     state.folder.chmod(0o700)
     write_record(state.folder, config)
     return kept

@@ -32,7 +32,7 @@ _NAME = re.compile(r"\w[\w.@+-]{0,99}")  # No colon: callers from an issuer or a
 # The claim that names a caller's token. A run keeps it, and a peer's callers have it too.
 _TOKEN_CLAIM = "toolbus/token"
 _VERSION_ROW = marks.c.name == "tokens"  # The value in this row changes whenever a token does.
-_HOLDER_ROW = "holder/"  # With a token's name after it, the row that has the id of the person who holds that name.
+HOLDER_ROW = "holder/"  # With a token's name after it, the row that has the id of the person who holds that name.
 
 
 def digest(token: str) -> bytes:
@@ -121,8 +121,8 @@ class ApiTokens:
         [(version,)] = await self._store.rows(sa.select(marks.c.value).where(_VERSION_ROW))
         if version != self._version:
             rows = await self._store.rows(sa.select(tokens))
-            holder_rows = await self._store.rows(sa.select(marks).where(marks.c.name.startswith(_HOLDER_ROW)))
-            holders = {row.name.removeprefix(_HOLDER_ROW): row.value for row in holder_rows}
+            holder_rows = await self._store.rows(sa.select(marks).where(marks.c.name.startswith(HOLDER_ROW)))
+            holders = {row.name.removeprefix(HOLDER_ROW): row.value for row in holder_rows}
             self._tokens = {}
             for row in rows:
                 credential = self._credentials.setdefault(row.digest, Credential(row.name))
@@ -155,7 +155,7 @@ class ApiTokens:
 
     def _start_afresh(self, name: str) -> list[Any]:
         """Return the statements that give a name a new holder, and delete its secrets and sign-ins."""
-        new_holder = self._store.upsert(marks, name=_HOLDER_ROW + name, value=secrets.token_hex(8))
+        new_holder = self._store.upsert(marks, name=HOLDER_ROW + name, value=secrets.token_hex(8))
         # A peer's callers are named `peer:name`. LIKE would ignore case in SQLite.
         is_behind_it = sa.func.substr(logins.c.caller, 1, len(name) + 1) == f"{name}:"
         return [new_holder, logins.delete().where((logins.c.caller == name) | is_behind_it)]

@@ -13,6 +13,9 @@ from toolbus.protocol.errors import UsageError
 
 Target = Annotated[Path, Parameter(help="The file to write. It holds secrets, so only you can read it.")]
 Source = Annotated[Path, Parameter(help="A backup, or the state folder that this project had before it was moved.")]
+OldDatabase = Annotated[
+    str | None, Parameter(help="The PostgreSQL database that was backed up. What was revoked there stays revoked.")
+]
 
 
 def _state(where: GlobalOptions) -> State:
@@ -32,11 +35,13 @@ def backup(file: Target, /, *, where: GlobalOptions = HERE) -> None:
         note("TOOLBUS_LOGIN_KEY is not in the backup. You will need it to use the sign-ins and secrets.")
 
 
-def restore(file: Source, /, *, where: GlobalOptions = HERE) -> None:
+def restore(file: Source, /, *, old_database: OldDatabase = None, where: GlobalOptions = HERE) -> None:
     from toolbus.app import restore as restoring
 
     state = _state(where)
-    kept = restoring.restore(where.load(), state, file.expanduser())
+    restored = restoring.restore(where.load(), state, file.expanduser(), old_database)
     say(f"The state is restored to {state.folder}.")
-    if kept:
-        say(f"The state that was there is kept in {kept}. Delete it when you no longer need it.")
+    if restored.kept:
+        say(f"The state that was there is kept in {restored.kept}. Delete it when you no longer need it.")
+    for line in restored.notes:
+        note(line)
