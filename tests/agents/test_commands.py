@@ -88,6 +88,19 @@ async def test_on_a_terminal_only_a_yes_is_a_yes(closed_world):
     assert [step["summary"] for step in run["steps"][1:]] == summaries
 
 
+async def test_a_repeated_command_approves_nothing_more(closed_world):
+    steps = [{"id": item, "tool": "shop:order", "with": {"item": item}, "approve": True} for item in "abc"]
+    where = "-c", closed_world.write("toolbus.json", SHOP)
+    toolbus("run", closed_world.write("a.json", {"agent": {"name": "a", "steps": steps}}), "--id", "r", *where)
+    first = toolbus("resume", "r", "--approve", *where)
+    again = toolbus("resume", "r", "--approve", *where)
+    assert again.returncode == 1 and "Nothing was decided" in again.stderr
+    printed = first.stderr.partition("To go on: toolbus ")[2].partition(" | ")[0].split()
+    assert "--step c --shown" in toolbus(*printed).stderr
+    assert "Nothing was decided" in toolbus("resume", "r", "--approve", *where).stderr
+    assert toolbus("resume", "r", "--step", "c", "--approve", *where).stdout == "ordered 1 c\n"
+
+
 async def test_whoever_is_asked_for_a_yes_sees_invisible_characters(closed_world):
     step = {"tool": "shop:order", "with": {"item": "t\u200bea"}, "approve": True}
     agent = closed_world.write("a.json", {"agent": {"name": "a", "steps": [step]}})

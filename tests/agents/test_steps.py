@@ -138,6 +138,15 @@ async def test_a_timeout_fails_a_step_and_a_resume_gives_it_more_time(world):
     assert (await world.last.resume(run.id)).state == "done"
 
 
+async def test_a_repeated_retry_that_names_its_step_is_refused(world):
+    run = await world.run(steps=[{"id": "slow", "tool": "shop:slow", "timeout": "100ms"}])
+    await world.bus.operate("decide", id=run.id, verdict="retry", step="slow")
+    await world.bus.operate("run", id=run.id, wait=30, peek=True)
+    with pytest.raises(UsageError, match="Look again"):
+        await world.bus.operate("decide", id=run.id, verdict="retry", step="slow")
+    assert world.orders == ["slow", "slow"]
+
+
 async def test_a_write_that_times_out_is_never_repeated_unasked(world):
     slow = {"tool": "shop:slow", "timeout": "300ms"}
     run = await world.run(steps=[slow])

@@ -96,7 +96,10 @@ def resume(
     retry: Annotated[bool, Parameter(help="The interrupted call did not take effect. Repeat it.")] = False,
     answer: Annotated[str | None, Parameter(help="Your answer to the model's question.")] = None,
     result: Annotated[str | None, Parameter(help="With --done: the call's result, for the steps that use it.")] = None,
-    step: Annotated[str | None, Parameter(help="The step to decide, if several are waiting.")] = None,
+    step: Annotated[str | None, Parameter(help="The step to decide. Default: the one that you last looked at.")] = None,
+    shown: Annotated[
+        str | None, Parameter(help="Decide only the question with this fingerprint, which a waiting run prints.")
+    ] = None,
     budget: Annotated[
         tuple[str, ...], Parameter(help="Raise a limit of the run: steps=500, tokens=2000000, time=1h or cost=2.5.")
     ] = (),
@@ -122,10 +125,11 @@ def resume(
         stale = (approve or edit) and (await operations("run", id=id, peek=True))["state"] in ("stopped", "failed")
         if stale or not verdicts:  # An approval applies only to something that the user has been shown.
             return await operations("resume", id=id, environ=environ, budget=limits)
-        decision = {"verdict": verdicts[0], "step": step, "reason": reason, "value": value}
+        decision = {"verdict": verdicts[0], "step": step, "shown": shown, "reason": reason, "value": value}
         return await operations("decide", id=id, environ=environ, budget=limits, **decision)
 
-    _follow(where, json, environ, begin)
+    # Whoever repeats this command may not have read its output. So the run's next question does not count as shown.
+    _follow(where, json, environ, begin, peek=bool(verdicts))
 
 
 def model_environ(file: Path | None = None) -> dict[str, str]:
@@ -135,7 +139,11 @@ def model_environ(file: Path | None = None) -> dict[str, str]:
 
 
 def _follow(
-    where: GlobalOptions, json: bool, environ: dict[str, str], begin: Callable[[Operate], Awaitable[Any]]
+    where: GlobalOptions,
+    json: bool,
+    environ: dict[str, str],
+    begin: Callable[[Operate], Awaitable[Any]],
+    peek: bool = False,
 ) -> None:
     async def following() -> Any:
         async with connect(where) as operations:
@@ -144,7 +152,9 @@ def _follow(
             on_stop_signal(watcher.cancel)
             with suppress(asyncio.CancelledError):
                 await watcher
-            return await operations("interrupt" if watcher.cancelled() else "run", id=id)
+            if watcher.cancelled():
+                return await operations("interrupt", id=id)
+            return await operations("run", id=id, peek=peek)
 
     run = run_with_stdout_reserved(following())
     if json:

@@ -17,7 +17,7 @@ async def follow(operations: Operate, id: str, environ: dict[str, str]) -> None:
     shown: dict[str, str] = {}
     note(f"run {id}")
     while True:
-        run = await operations("run", id=id, since=revision, wait=0.1)
+        run = await operations("run", id=id, since=revision, wait=0.1, peek=True)
         revision = run["revision"]
         for step in run["steps"]:
             why = "" if step["state"] == "done" else summary(step["summary"], 200)
@@ -102,6 +102,8 @@ def show_ending(run: JsonObject, where: GlobalOptions) -> None:
     for asked in run["waiting"]:
         _show_question(asked)
         which = f" --step {shlex.quote(asked['step'])}"  # So that the same command, run again, answers nothing else.
+        if asked.get("shown"):
+            which += f" --shown {asked['shown']}"
         choices = "" if asked["question"] == "approval" else f"{which} --{' | --'.join(asked['choices'])}"
         note(f"To go on: {command}{choices.replace('--edit', '--edit JSON').replace('--answer', '--answer TEXT')}")
     if run["state"] in ("stopped", "failed"):

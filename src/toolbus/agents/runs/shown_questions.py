@@ -11,6 +11,7 @@ from toolbus.store.database import Store, StoreError
 from toolbus.store.tables import shown_questions
 
 Fingerprints = dict[str, str | None]  # By step. A question that 0.2.0 stored has none.
+_DECIDED = "decided"  # In place of a fingerprint. It matches no question.
 
 
 def _fingerprints(questions: Sequence[JsonObject]) -> Fingerprints:
@@ -30,9 +31,17 @@ class ShownQuestions:
     async def remember(self, run: JsonObject, caller: str) -> None:
         questions = _fingerprints(run["waiting"])
         if questions and questions != await self.last(run["id"], caller):
-            row = {"run": run["id"], "caller": caller, "questions": encode(questions)}
-            with suppress(StoreError):  # A run can still be read on a full disk.
-                await self._store.execute(self._store.upsert(shown_questions, **row))
+            await self._save(run["id"], caller, questions)
+
+    async def remember_decided(self, id: str, caller: str, step: str) -> None:
+        """If the step asks again, naming it is not enough to decide it: that decision may be a repeat of this one."""
+        known = await self.last(id, caller) or {}
+        await self._save(id, caller, known | {step: _DECIDED})
+
+    async def _save(self, id: str, caller: str, questions: Fingerprints) -> None:
+        row = {"run": id, "caller": caller, "questions": encode(questions)}
+        with suppress(StoreError):  # A run can still be read on a full disk.
+            await self._store.execute(self._store.upsert(shown_questions, **row))
 
     async def known_at_decision(self, run: JsonObject, caller: str) -> Fingerprints:
         """Return the questions that the caller knows of.

@@ -276,6 +276,8 @@ class RunsPlugin(Plugin):
         if budget or not await self.runner.decide_while_running(ctx, id, decision):
             await self._show(ctx, id, wait=30)  # Another process may still be running other branches.
             await self._resume(ctx, id, decision, environ, budget)
+        if step:
+            await self._shown_questions.remember_decided(id, ctx.caller.name, step)
         questions = [each for each in run["waiting"] if each["step"] == step]
         await self._cancel_approvals(run, [each["why"] for each in questions if each["question"] == "approval"])
         return await self._show(ctx, id)
