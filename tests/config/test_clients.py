@@ -4,10 +4,12 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
+from toolbus import Bus, McpError
 from toolbus.cli.commands import app
 from toolbus.config import import_file, load
 from toolbus.config.client_install import file_of
@@ -201,6 +203,53 @@ ONLY_LOOK = [rule("tool.use", "*", "deny"), rule("tool.use", "a_look:*", "allow"
 def test_a_tool_that_the_client_turns_off_is_not_served(file, served):
     server = load(written(*file)).settings.servers.get("a")
     assert [tool for tool in TOOLS if server and server.serves(tool)] == served
+
+
+RESOURCES = """
+from toolbus import Server
+server = Server("a")
+
+@server.resource("docs://readme")
+def readme() -> str:
+    return "text"
+
+@server.resource("docs://keys.env")
+def keys() -> str:
+    return "text"
+
+@server.resource("people://{name}")
+def person(name: str) -> str:
+    return "text"
+"""
+URIS = ["docs://readme", "docs://keys.env", "people://ann", "people://%61nn"]
+READ = "opencode_read_mcp_resource"
+
+
+@pytest.mark.parametrize(
+    ("keys", "served"),
+    [
+        ({"permissions": [rule(READ, "b:*", "deny"), rule("read", "*", "deny")]}, URIS),
+        ({"permissions": [rule(READ, "a:people://ann", "deny")]}, URIS[:2]),
+        ({"permissions": [rule("opencode_*", "a:docs://*", "deny")]}, URIS[2:]),
+        ({"permissions": [rule("opencode_list_mcp_resources", "a", "deny")]}, []),
+        ({"permissions": [rule("*", "*", "deny"), rule("read", "*", "allow")]}, []),
+        ({"permissions": [rule("*", "*", "deny"), rule(READ, "a:*", "allow")]}, URIS),
+        ({"permission": {"read": {"*": "allow", "*.env": "deny"}}}, [URIS[0], *URIS[2:]]),
+        ({"agent": {"build": {"permission": {"read": {"mcp:a:*": "deny"}}}}}, []),
+        ({"policies": [rule("tool.use", f"{READ}:a:people:*", "deny")]}, URIS[:2]),
+    ],
+)
+async def test_a_resource_that_opencode_denies_is_neither_listed_nor_read(keys, served):
+    written("a.py", RESOURCES)
+    file = written("opencode.json", {"mcp": {"a": {"type": "local", "command": [sys.executable, "a.py"]}}, **keys})
+    excluded = load(file).settings.servers["a"].exclude_resources
+    config = written("toolbus.json", {"servers": {"a": {"python": "a.py:server", "exclude_resources": excluded}}})
+    async with Bus.from_config(config) as bus:
+        listed = await bus.resources()
+        assert [uri for uri in URIS[:2] if uri in str(listed)] == [uri for uri in URIS[:2] if uri in served]
+        for uri in URIS:
+            with nullcontext() if uri in served else pytest.raises(McpError, match="Unknown resource"):
+                await bus.read(uri)
 
 
 @pytest.mark.parametrize("entry", [{}, "text", {"command": "a", "agrs": []}, {"url": "ws://a"}, {"type": "inMemory"}])

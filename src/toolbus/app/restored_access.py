@@ -1,7 +1,7 @@
 """Keeps a restore from giving back access that was taken away after the backup was made.
 
 A token that the replaced state lacks may have been revoked, or that state may be older than the backup. To tell which,
-each copy of a state gets an id, and the store records the ids of its copies. A store that has a copy's id is the newer one.
+each copy of a state gets an id, which the store records. A store that has a copy's id is the newer one.
 """
 
 import secrets

@@ -111,6 +111,9 @@ def _parse_listing(server: str, settings: ServerSettings | None, listing: JsonOb
             skills=skills,
         )
         lists[RESOURCE] = _ParsedList(resources, listed.problems + problems)
+        for kind in (RESOURCE, TEMPLATE):
+            served = [entry for entry in lists[kind].entries if settings.serves_resource(entry.upstream_name)]
+            lists[kind] = _ParsedList(served, lists[kind].problems)
     return lists
 
 
@@ -256,6 +259,8 @@ class Catalog:
         if len(servers) != 1:
             return None
         [server] = servers
+        if not self.servers[server].serves_resource(bare):
+            return None
         id = matching[0].id if matching else f"{server}:{bare}"
         return Entry(RESOURCE, server, id, {"uri": bare}, self.servers[server], uri, listed=False)
 

@@ -3,15 +3,27 @@
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from toolbus.config.clients import OPENCODE, ZED, Entry, entries_in
 from toolbus.config.document import Document
 
-ToolRule = tuple[str, bool]  # A pattern for tools' names, and whether they are allowed. The last match decides.
+Rule = tuple[str, bool]  # A pattern for tools' names or for URIs, and whether they are allowed. The last match decides.
 
 _WRITTEN_AS_UNDERSCORE = "[!a-zA-Z0-9-]"  # The characters that OpenCode writes as `_` in a name.
+_READ_RESOURCE = "opencode_read_mcp_resource"
+_LIST_RESOURCES = "opencode_list_mcp_resources"
 _DISABLING_KEYS = ("excludeMCPServers", "disabledMcpServers", "disabledMcpjsonServers")
 RESTRICTION_KEYS = (*_DISABLING_KEYS, "allowMCPServers")
+
+
+class _Permission(NamedTuple):
+    """One of OpenCode's rules. Its action and its resource are patterns."""
+
+    action: str
+    resource: str
+    allowed: bool
+    version: int
 
 
 def restrict(document: Document, data: Entry) -> None:
@@ -41,11 +53,13 @@ def _restrict_opencode(document: Document, data: Entry) -> None:
     agent = str(data.get("default_agent", "build"))
     sections = [data, *(_section(document, data, key, agent) for key in ("agent", "agents"))]
     permissions = [rule for section in sections for rule in _opencode_rules(document, section)]
+    tool_permissions = [(rule.action, rule.allowed) for rule in permissions if rule.resource == "*"]
     policies = [
         *entries_in(_section(document, data, "experimental").get("policies")),
         *entries_in(data.get("policies")),
     ]
     tool_policies = [(resource.removesuffix(":*"), allowed) for resource, allowed in _statements(policies, "tool.use")]
+    resource_policies = [_as_permission(*each) for each in _statements(policies, "tool.use")]
     server_policies = _statements(policies, "mcp.use") + [
         (resource.removeprefix("mcp:"), allowed)
         for resource, allowed in _statements(policies, "integration.use")
@@ -55,19 +69,61 @@ def _restrict_opencode(document: Document, data: Entry) -> None:
         decisions = [allowed for pattern, allowed in server_policies if fnmatchcase(name, pattern)]
         if decisions and not decisions[-1]:
             written.entry["disabled"] = True
-        for rules in (permissions, tool_policies):
+        for rules in (tool_permissions, tool_policies):
             _apply(document, written.entry, written.at, _opencode_rules_for(name, rules))
-    rules_for_resources = (rule for section in sections for rule in entries_in(section.get("permissions")))
-    if any("mcp_resource" in str(rule.get("action")) and rule.get("effect") == "deny" for rule in rules_for_resources):
-        document.notes.append("permissions: the rules that deny resources are not applied. Use a role's `deny`.")
+        for each in (permissions, resource_policies):
+            _exclude_resources(document, written.entry, written.at, _opencode_resource_rules(name, each))
+            if not _may_list_resources(name, each):  # toolbus cannot read a resource without also listing it.
+                _exclude_resources(document, written.entry, written.at, [("*", False)])
 
 
-def _statements(policies: list[Entry], action: str) -> list[ToolRule]:
+def _as_permission(pattern: str, allowed: bool) -> _Permission:
+    action, _, resource = pattern.partition(":")
+    return _Permission(action, resource or "*", allowed, 2)
+
+
+def _opencode_resource_rules(server: str, permissions: list[_Permission]) -> list[Rule]:
+    """Version 1 asks for `read` of `mcp:server:URI`. Version 2 has an action of its own, for `server:URI`."""
+    rules: list[Rule] = []
+    for rule in permissions:
+        patterns = []
+        if rule.version == 1 and fnmatchcase("read", rule.action):
+            patterns = _after_prefix(rule.resource, f"mcp:{server}:")
+        elif any(fnmatchcase(action, rule.action) for action in (_READ_RESOURCE, "read_mcp_resource")):
+            patterns = _after_prefix(rule.resource, f"{server}:")
+        rules += [(pattern.replace("[", "[[]"), rule.allowed) for pattern in patterns]
+    return rules
+
+
+def _may_list_resources(server: str, permissions: list[_Permission]) -> bool:
+    """A rule for all actions is left out: it applies to reading too, and a later rule may allow that again."""
+    about_listing = [rule for rule in permissions if rule.action != "*" and fnmatchcase(_LIST_RESOURCES, rule.action)]
+    decisions = [rule.allowed for rule in about_listing if fnmatchcase(server, rule.resource)]
+    return not decisions or decisions[-1]
+
+
+def _exclude_resources(document: Document, entry: Entry, at: str, rules: list[Rule]) -> None:
+    """An exception to a wider denial cannot be expressed, so the denial stays."""
+    excluded: list[str] = []
+    for pattern, allowed in rules:
+        if allowed:
+            lifted = _covered(excluded, [pattern])
+            excluded = [each for each in excluded if each not in lifted]
+        else:
+            excluded.append(pattern)
+    if "*" in excluded and rules[-1][1]:
+        document.notes.append(f"{at} serves no resources: toolbus cannot allow some of those that a rule denies.")
+    if excluded:
+        own = document.names(entry.get("exclude_resources"), f"{at}.exclude_resources")
+        entry["exclude_resources"] = list(dict.fromkeys([*own, *excluded]))
+
+
+def _statements(policies: list[Entry], action: str) -> list[Rule]:
     chosen = [each for each in policies if each.get("action") == action]
     return [(str(each.get("resource")), each.get("effect") != "deny") for each in chosen]
 
 
-def _opencode_rules_for(server: str, rules: list[ToolRule]) -> list[ToolRule]:
+def _opencode_rules_for(server: str, rules: list[Rule]) -> list[Rule]:
     """OpenCode's patterns match `server_tool`, where `_` also stands for each character such as `.` or `/`."""
     prefix = re.sub("[^a-zA-Z0-9-]", "_", server) + "_"
     return [
@@ -77,19 +133,21 @@ def _opencode_rules_for(server: str, rules: list[ToolRule]) -> list[ToolRule]:
     ]
 
 
-def _opencode_rules(document: Document, data: Entry) -> list[ToolRule]:
-    """A tool that OpenCode asks about is allowed: asking is the client's part."""
-    tools = document.mapping(data.get("tools"), "tools")
-    rules = [(pattern, document.flag(on, f"tools.{pattern}", default=True)) for pattern, on in tools.items()]
+def _opencode_rules(document: Document, data: Entry) -> list[_Permission]:
+    """What OpenCode asks about is allowed: asking is the client's part."""
+    rules = [
+        _Permission(pattern, "*", document.flag(on, f"tools.{pattern}", default=True), 1)
+        for pattern, on in document.mapping(data.get("tools"), "tools").items()
+    ]
     permission = data.get("permission")
     effects = {"*": permission} if isinstance(permission, str) else document.mapping(permission, "permission")
-    for pattern, effect in effects.items():
-        allowed = (effect.get("*") if isinstance(effect, dict) else effect) != "deny"
-        if not (pattern == "*" and allowed):  # A general permission does not undo what `tools` turns off.
-            rules.append((pattern, allowed))
+    for action, by_resource in effects.items():
+        for resource, effect in (by_resource if isinstance(by_resource, dict) else {"*": by_resource}).items():
+            if action != "*" or effect == "deny":  # A general permission does not undo what `tools` turns off.
+                rules.append(_Permission(action, resource, effect != "deny", 1))
     for rule in entries_in(data.get("permissions")):
-        if rule.get("resource", "*") == "*":
-            rules.append((str(rule.get("action")), rule.get("effect") != "deny"))
+        resource = str(rule.get("resource", "*"))
+        rules.append(_Permission(str(rule.get("action")), resource, rule.get("effect") != "deny", 2))
     return rules
 
 
@@ -114,7 +172,7 @@ def _section(document: Document, data: Entry, *keys: str) -> Entry:
     return data
 
 
-def _zed_profile_rules(document: Document, data: Entry, server: str) -> list[ToolRule]:
+def _zed_profile_rules(document: Document, data: Entry, server: str) -> list[Rule]:
     """The tools of the default profile. Of Zed's own profiles, only `write` has the servers' tools."""
     if document.flag(data.get("disable_ai"), "disable_ai", default=False):
         return [("*", False)]
@@ -128,7 +186,7 @@ def _zed_profile_rules(document: Document, data: Entry, server: str) -> list[Too
     return [("*", has_all), *((tool, document.flag(on, at, default=True)) for tool, on in tools.items())]
 
 
-def _zed_permission_rules(document: Document, data: Entry, server: str) -> list[ToolRule]:
+def _zed_permission_rules(document: Document, data: Entry, server: str) -> list[Rule]:
     """A tool's own `default` replaces the general one."""
     rules = [("*", _section(document, data, "agent", "tool_permissions").get("default") != "deny")]
     prefix = f"mcp:{server}:"
@@ -139,7 +197,7 @@ def _zed_permission_rules(document: Document, data: Entry, server: str) -> list[
     return rules
 
 
-def _apply(document: Document, entry: Entry, at: str, rules: list[ToolRule]) -> None:
+def _apply(document: Document, entry: Entry, at: str, rules: list[Rule]) -> None:
     """Narrow an entry's `include` and `exclude` by rules. Where these cannot say the same, they allow less."""
     include = ["*"]
     exclude: list[str] = []

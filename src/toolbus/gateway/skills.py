@@ -142,6 +142,9 @@ class Skills:
         return _refreshed(known, current) if is_gateway else current
 
     def _may_read(self, server: str, uris: list[str], caller: Caller) -> bool:
+        settings = self._catalog.servers.get(server)
+        if settings and not all(map(settings.serves_resource, uris)):
+            return False
         can_see = self._visibility(caller)
         if can_see is None:
             return True

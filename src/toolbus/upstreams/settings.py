@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, Self
+from urllib.parse import unquote
 
 from toolbus._util.units import Duration, ResultLimit, Size
 from toolbus.client.secret_values import Secret, find_secrets
@@ -62,6 +63,8 @@ class ServerSettings(OpenApiSettings, BuiltinSettings, PythonSettings, RemoteSet
     include: tuple[str, ...] = ("*",)
     """Patterns for the tools to serve."""
     exclude: tuple[str, ...] = ()
+    exclude_resources: tuple[str, ...] = ()
+    """Patterns for the URIs of resources that are neither listed nor read."""
     hints: dict[str, Hints] = field(default_factory=dict)
     """Overrides for the annotations of tools, by tool name or pattern."""
     overrides: dict[str, Override] = field(default_factory=dict)
@@ -164,6 +167,10 @@ class ServerSettings(OpenApiSettings, BuiltinSettings, PythonSettings, RemoteSet
     def serves(self, tool: str) -> bool:
         included = any(fnmatchcase(tool, pattern) for pattern in self.include)
         return included and not any(fnmatchcase(tool, pattern) for pattern in self.exclude)
+
+    def serves_resource(self, uri: str) -> bool:
+        spellings = (uri, unquote(uri))
+        return not any(fnmatchcase(each, pattern) for pattern in self.exclude_resources for each in spellings)
 
     def name_of(self, tool: str) -> str:
         """Return the name by which callers know one of the server's tools."""
