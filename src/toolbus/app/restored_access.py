@@ -74,7 +74,8 @@ def _secret(store: Store, folder: Path | None, name: str) -> str | None:
     if folder:
         return read_secret(folder / name) if (folder / name).exists() else None
     query = sa.select(marks.c.value).where(marks.c.name == secret_mark(name))
-    return store.transact(lambda connection: connection.scalar(query), writes=False)
+    value: str | None = store.transact(lambda connection: connection.scalar(query), writes=False)
+    return value
 
 
 def token_names(folder: Path) -> set[str]:
