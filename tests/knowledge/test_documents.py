@@ -302,21 +302,11 @@ END:VCARD
         ("發票在這裡，請查收。明天下午三點在會議室開會，請準時參加。", "big5"),
         ("Привет, встреча завтра в три часа дня в большом зале на втором этаже.", "cp1251"),
         ("내일 회의", "cp949"),
-        *(("会議は明日です", encoding) for encoding in ("cp932", "euc-jp", "iso-2022-jp")),
+        *(("会議は明日です", encoding) for encoding in ("cp932", "euc-jp")),
         ("Yarın toplantı var, görüşürüz", "cp1254"),
         ("Η συνάντηση είναι την Παρασκευή.", "cp1253"),
         ("Встреча завтра", "koi8-r"),
         ("الاجتماع غدا صباحا", "cp1256"),
-    ],
-)
-def test_short_text_in_an_encoding_of_windows(text, encoding):
-    [section] = read("a.txt", text.encode(encoding))
-    assert section.text == text
-
-
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
         *((text, "gbk") for text in ("Call 张伟 about it", "报销单", "磁盘")),
         *((text, "cp1252") for text in ("naïve résumé", "It’s £5 – “ok”", "He said “yes”…")),
         ("明天開會", "big5"),
@@ -324,10 +314,28 @@ def test_short_text_in_an_encoding_of_windows(text, encoding):
         ("Le café est fermé à midi", "mac-roman"),
     ],
 )
-def test_text_that_fits_several_encodings_is_read_in_the_likeliest(text, encoding):
+def test_short_text_is_read_in_the_likeliest_encoding_and_named_as_a_guess(text, encoding):
     section, gap = read("a.txt", text.encode(encoding))
     assert section.text == text
-    assert gap.reason.startswith("Its encoding is uncertain.")
+    assert gap.reason.startswith("Its encoding was guessed")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "iso-2022-jp"])
+def test_an_encoding_that_shows_itself_is_no_guess(encoding):
+    [section] = read("a.txt", "会議は明日です".encode(encoding))
+    assert section.text == "会議は明日です"
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.eml", "Subject: 發票\nContent-Type: text/plain; charset=utf-8\n\nHello".encode("big5")),
+        ("a.vcf", b"BEGIN:VCARD\nFN;ENCODING=QUOTED-PRINTABLE:=B5o=B2=BC\nEND:VCARD"),
+    ],
+)
+def test_a_guess_for_one_header_or_value_is_named(name, data):
+    _, gap = read(name, data)
+    assert "Its encoding was guessed" in gap.reason
 
 
 @pytest.mark.parametrize(
@@ -336,7 +344,7 @@ def test_text_that_fits_several_encodings_is_read_in_the_likeliest(text, encodin
 )
 def test_text_that_is_easily_misread_is_reported(text, encoding):
     _, gap = read("a.txt", text.encode(encoding))
-    assert gap.reason.startswith("Its encoding is uncertain.")
+    assert gap.reason.startswith("Its encoding was guessed")
 
 
 @pytest.mark.parametrize(
@@ -349,12 +357,10 @@ def test_text_that_is_easily_misread_is_reported(text, encoding):
         ("a.eml", "Content-Type: text/plain; charset=unknown\n\n{}"),
     ],
 )
-def test_each_kind_of_file_reports_an_uncertain_encoding(name, form):
-    [section] = read(name, form.format("금요일 오후에 회의실에서 예산을 논의합니다").encode("cp949"))
+def test_each_kind_of_file_names_a_guessed_encoding(name, form):
+    [section, gap] = read(name, form.format("금요일 오후에 회의실에서 예산을 논의합니다").encode("cp949"))
     assert "예산을" in section.text
-    [section, gap] = read(name, form.format("發票").encode("big5"))
-    assert section.text
-    assert "Save the file as UTF-8" in gap.reason
+    assert "guessed to be cp949" in gap.reason and "Save the file as UTF-8" in gap.reason
 
 
 @pytest.mark.parametrize("saved", ["big5", "utf-8", "utf-16"])

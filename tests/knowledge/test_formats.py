@@ -104,7 +104,10 @@ def read(kind, data):
 @pytest.mark.parametrize("kind", SAMPLES)
 def test_a_file_reads_the_same_however_it_was_saved(kind, encoding, newline):
     text, sections = SAMPLES[kind]
-    assert read(kind, text.replace("\n", newline).encode(encoding)) == sections
+    found = read(kind, text.replace("\n", newline).encode(encoding))
+    guesses = [each for each in found if "guessed to be gb18030" in getattr(each, "reason", "")]
+    assert [each for each in found if each not in guesses] == sections
+    assert bool(guesses) == (encoding == "gbk")
 
 
 def test_a_calendar_line_folded_inside_a_character():

@@ -140,7 +140,7 @@ class _Knowledge:
             return self._answer([], f"It has no passage {passage}.")
         more = f"It continues at passage {found[-1][1]}." if found[limit:] else ""
         missing = self._indexer.incomplete.get(source)
-        return self._answer(found[:limit], more, f"It is indexed only in part. {missing}" if missing else "")
+        return self._answer(found[:limit], more, f"Some of it may be missing or wrong. {missing}" if missing else "")
 
     def list_sources(self, within: str = "") -> Sources:
         """List the files of the knowledge base, and those that could not be indexed, with the reason.

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from toolbus.knowledge.formats.content_lines import PROPERTY, parameter, unescape, unfold
-from toolbus.knowledge.formats.decoding import decode, decode_declared, doubts, plain_bytes
+from toolbus.knowledge.formats.decoding import decode, decode_declared, doubts, doubts_declared, plain_bytes
 from toolbus.knowledge.formats.sections import Gap, Section, Unreadable
 
 _LABELS = {
@@ -31,6 +31,7 @@ def cards(data: bytes) -> Iterator[Section | Gap]:
         raise Unreadable("It is not a list of contacts: it has no BEGIN:VCARD line.")
     names: dict[str, str] = {}
     lines: list[str] = []
+    uncertain = list(doubts(data))
     for found in PROPERTY.finditer(f"{text}\nEND:VCARD"):
         name = found[1].upper()
         if name in ("BEGIN", "END"):
@@ -38,17 +39,21 @@ def cards(data: bytes) -> Iterator[Section | Gap]:
                 yield Section(names.get("FN") or names.get("N", ""), "\n".join([*lines, "\n"]))
             names = {}
             lines = []
-        elif name not in _NOT_TEXT and (value := _value(name, found[2], found[3])):
+        elif name not in _NOT_TEXT and (value := _value(name, found[2], found[3], uncertain)):
             names[name] = value
             label = _LABELS.get(name) or name.removeprefix("X-").title()
             types = ", ".join(_TYPE.findall(found[2].lower()))
             lines.append(f"{label} ({types}): {value}" if types else f"{label}: {value}")
-    yield from doubts(data)
+    yield from dict.fromkeys(uncertain)
 
 
-def _value(name: str, parameters: str, value: str) -> str:
+def _value(name: str, parameters: str, value: str, uncertain: list[Gap]) -> str:
+    """Doubts about the value's encoding are added to `uncertain`."""
     if "QUOTED-PRINTABLE" in parameters.upper():
-        value = decode_declared(quopri.decodestring(value.encode()), parameter(parameters, "CHARSET"))
+        data = quopri.decodestring(value.encode())
+        charset = parameter(parameters, "CHARSET")
+        value = decode_declared(data, charset)
+        uncertain += doubts_declared(data, charset)
     if name in ("BDAY", "ANNIVERSARY"):
         return re.sub(r"^(\d{4})(\d\d)(\d\d)", r"\1-\2-\3", value.strip())
     parts = re.split(r"(?<!\\);", value) if name in ("N", "ADR", "ORG") else [value]

@@ -5,7 +5,6 @@ import re
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
 from itertools import islice
-from math import sqrt
 
 import chardet
 
@@ -18,11 +17,7 @@ _LATIN = ("cp1250", "cp1254", "cp1257", "iso-8859-2", "cp850", "mac-roman")
 # These have whole words beyond ASCII. In a text with no such word, the Italian "è" would be taken for a Russian word.
 _ALPHABETS = ("cp1251", "koi8-r", "cp866", "cp1253", "cp1255", "cp1256", "cp874")
 _WHOLE_WORD = re.compile(rb"[\x80-\xff]{3}")
-# A few characters fit almost any encoding. The best guess is certain only if it leads every other reading by this much,
-# divided by the square root of the number of bytes beyond ASCII.
-_USUAL_LEAD = 0.01
-_OTHER_LEAD = 0.25
-_USUAL_BONUS = 0.04  # Added to the score of a usual encoding, when no guess is certain.
+_USUAL_BONUS = 0.04  # Added to the score of a usual encoding, because a few characters fit almost any.
 _WEIGHTS = {"mac-roman": 0.5}  # It is rare, and chardet takes the apostrophe of Windows for its letter "í".
 _PAGE_CHARSET = re.compile(rb"""(?is)\s*<.{0,2000}?\b(?:charset|encoding)=["']?([\w-]+)""")
 _MAX_WORDS = 20_000
@@ -36,25 +31,24 @@ _SUPERSETS = {"gb2312": "gb18030", "gbk": "gb18030", "iso-8859-1": "cp1252", "sh
 def decode(data: bytes) -> str:
     """Use the likeliest encoding. A byte that is not valid in it becomes U+FFFD."""
     data = _COLOUR.sub(b"", data)
-    encoding = _possible_encodings(data)[0]
+    encoding, _ = _encoding_of(data)
     return data.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def doubts(data: bytes) -> Iterator[Gap]:
-    """Say so if `decode` may give a wrong character."""
+    """Say so if `decode` may give a wrong character. Any guess may be wrong, however well it fits."""
     if data.isascii():
         return
     data = _COLOUR.sub(b"", data)
-    encoding, *others = _possible_encodings(data)
-    if others:
-        cause = f"Its encoding is uncertain. It was read as {encoding}, but may be {others[0]}."
-        yield Gap(f"{cause} Save the file as UTF-8.")
+    encoding, is_guess = _encoding_of(data)
+    if is_guess:
+        yield Gap(f"Its encoding was guessed to be {encoding}, so letters may be wrong. Save the file as UTF-8.")
     elif data.decode(encoding, "replace") != data.decode(encoding, "ignore"):
         yield Gap(f"Some bytes are not valid in {encoding}, and are shown as \ufffd. Save the file as UTF-8.")
 
 
-def _possible_encodings(data: bytes) -> list[str]:
-    """Return the encoding, or the two likeliest if the bytes do not show which it is."""
+def _encoding_of(data: bytes) -> tuple[str, bool]:
+    """Return the encoding, and whether it is a guess."""
     sample = _sample(data)
     candidates = _USUAL + _EAST_ASIAN + _LATIN + (_ALPHABETS if _WHOLE_WORD.search(sample) else ())
     guesses = chardet.detect_all(
@@ -63,20 +57,12 @@ def _possible_encodings(data: bytes) -> list[str]:
     scores = {name: each["confidence"] * _WEIGHTS.get(name, 1) for each in guesses if (name := each["encoding"])}
     if not scores:
         raise Unreadable("It holds binary data, not text.")
-    best = max(scores, key=scores.__getitem__)
-    if best in _UNICODE or sample.isascii():
-        return [best]
+    best = max(scores, key=lambda name: scores[name] + (_USUAL_BONUS if name in _USUAL else 0))
+    if best in _UNICODE:
+        return best, False
     if declared := _page_charset(data):
-        return [declared]
-    text = sample.decode(best, "replace")
-    rivals = [name for name in scores if sample.decode(name, "replace") != text]
-    rival = max(rivals, key=scores.__getitem__, default="another")
-    is_usual = any(name in scores and name not in rivals for name in _USUAL)
-    lead = (scores[best] - scores.get(rival, 0)) * sqrt(sum(byte > 127 for byte in sample))
-    if lead > (_USUAL_LEAD if is_usual else _OTHER_LEAD):
-        return [best]
-    chosen = max(scores, key=lambda name: scores[name] + (_USUAL_BONUS if name in _USUAL else 0))
-    return [chosen, best if chosen in rivals else rival]
+        return declared, False
+    return best, True
 
 
 def _page_charset(data: bytes) -> str | None:

@@ -78,7 +78,9 @@ def message(data: bytes) -> Iterator[Section | Gap]:
             uncertain += doubts_declared(part.get_payload(decode=True), part.get_content_charset())
         elif not is_decoration:
             yield from _attachment(part, subject)
-    for doubt in uncertain:
+    for _, value in (header for part in (mail, *parts) for header in part.raw_items()):
+        uncertain += doubts(value.encode(errors="surrogateescape"))
+    for doubt in dict.fromkeys(uncertain):
         yield Gap(f"The message {subject!r}: {doubt.reason}")
 
 
