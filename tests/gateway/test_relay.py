@@ -10,11 +10,12 @@ from aiohttp.test_utils import RawTestServer
 from gateway.rig import legacy, modern, raw, served, shake_hands, web
 
 from toolbus.catalog.names import prefixed_uri
+from toolbus.client.replies import WORTH_LEAVING, reply_to_relay
 from toolbus.gateway.middleware.idempotency import IDEMPOTENCY_KEY
 from toolbus.gateway.pipeline import Contribution, Slot
 from toolbus.gateway.settings import GatewaySettings
 from toolbus.protocol.json import decode, encode
-from toolbus.protocol.unparsed import WORTH_LEAVING, parsed, reply_to_relay
+from toolbus.protocol.unparsed import parsed
 
 TEXT = "word " * WORTH_LEAVING
 CONTENT = [{"type": "text", "text": TEXT}]
@@ -147,11 +148,14 @@ def test_whatever_is_relayed_is_one_line_of_json_with_the_same_value():
         for _ in range(chance.randint(1, 2)):
             at = chance.randrange(len(data))
             data[at : at + chance.randrange(2)] = chance.choice(pieces)
-        if reply := reply_to_relay(bytes(data)):
-            relayed += 1
-            written = encode(reply)
-            assert len(written.splitlines()) == 1
-            assert json.loads(written.decode()) == json.loads(data)
-            assert json.dumps(json.loads(written), ensure_ascii=False).encode()  # It has no half of a surrogate pair.
-            assert parsed(reply["result"]) == decode(bytes(data))["result"]
+        try:
+            reply = reply_to_relay(bytes(data))
+        except ValueError:
+            continue
+        relayed += 1
+        written = encode(reply)
+        assert len(written.splitlines()) == 1
+        assert json.loads(written.decode()) == json.loads(data)
+        assert json.dumps(json.loads(written), ensure_ascii=False).encode()  # It has no half of a surrogate pair.
+        assert parsed(reply.result) == decode(bytes(data))["result"]
     assert relayed > 1000

@@ -7,6 +7,7 @@ from time import monotonic
 from typing import Any
 
 from toolbus._util.deadlines import DeadlineTimer
+from toolbus.client.replies import WORTH_LEAVING, parse_reply, reply_to_relay
 from toolbus.client.settings import ClientSettings
 from toolbus.client.transport import PendingRequest, Transport
 from toolbus.protocol.endpoint import RequestContext
@@ -14,7 +15,6 @@ from toolbus.protocol.errors import INVALID_REQUEST, McpError, OutcomeUnknown, U
 from toolbus.protocol.json import JsonObject
 from toolbus.protocol.messages import id_of, notification
 from toolbus.protocol.revisions import CANCELLED, DISCOVER, PROGRESS
-from toolbus.protocol.unparsed import reply_to_relay
 
 log = logging.getLogger("toolbus.connections")
 _STILL_RUNNING = 10.0  # Seconds for which a cancelled call is assumed to be still running in the server.
@@ -33,7 +33,7 @@ class RequestDispatcher:
         self._settings = settings
         self._on_other = on_other
         transport.on_message = self._receive
-        transport.on_large = self._relay
+        transport.on_bytes = self._take_reply
         transport.on_lost = self.fail_all
         self.waiting: dict[Any, PendingRequest] = {}
         self.abandoned: dict[Any, PendingRequest] = {}
@@ -108,12 +108,20 @@ class RequestDispatcher:
         for call in self.waiting.values():
             call.fail(OutcomeUnknown(reason))
 
-    def _relay(self, data: bytes) -> bool:
-        reply = reply_to_relay(data) if self._was_relayed else None
-        call = self.waiting.get(reply["id"]) if reply else None
-        if call is None or not call.is_relayed:
+    def _take_reply(self, data: bytes) -> bool:
+        """Take a message if it is the successful reply to a call. Any other is then parsed and given to `_receive`."""
+        is_large = len(data) > WORTH_LEAVING
+        if is_large and not self._was_relayed:
             return False
-        self._receive(reply, None)
+        try:
+            reply = reply_to_relay(data) if is_large else parse_reply(data)
+        except (ValueError, RecursionError):
+            return False
+        call = self.waiting.get(reply.id)
+        if call is None or call.reply.done() or (is_large and not call.is_relayed):
+            return False
+        self.last_heard = monotonic()
+        self._succeed(call, reply.result)
         return True
 
     def _receive(self, message: Any, on_stream_of: PendingRequest | None) -> None:
@@ -138,13 +146,16 @@ class RequestDispatcher:
         if call is None or call.reply.done():
             self.abandoned.pop(id, None)
         elif type(result := message.get("result")) is dict:
-            if "_meta" in result and type(result["_meta"]) is not dict:
-                del result["_meta"]
-            if self.transport.version:  # Older revisions have no such field, but a modern caller would act on it.
-                result.pop("resultType", None)
-            call.reply.set_result(result)
+            self._succeed(call, result)
         elif "error" in message:
             call.fail(McpError.from_wire(message["error"]))
         else:
             problem = "The server's reply has neither an error nor a result that is an object."
             call.fail(McpError(INVALID_REQUEST, problem))
+
+    def _succeed(self, call: PendingRequest, result: JsonObject) -> None:
+        if "_meta" in result and type(result["_meta"]) is not dict:
+            del result["_meta"]
+        if "resultType" in result and self.transport.version:
+            del result["resultType"]  # Older revisions have no such field, but a modern caller would act on it.
+        call.reply.set_result(result)

@@ -11,13 +11,12 @@ from toolbus._util.backoff import Backoff
 from toolbus._util.deadlines import DeadlineTimer
 from toolbus._util.task_set import TaskSet
 from toolbus.client.http_client import HttpClient, Response, SentRequest
-from toolbus.client.memory_limit import too_costly
+from toolbus.client.memory_limit import ALWAYS_CHEAP, too_costly
 from toolbus.client.transport import Carrier, PendingRequest, Transport
 from toolbus.protocol.errors import McpError, OutcomeUnknown, TransportError, Unavailable
 from toolbus.protocol.framing import Events
 from toolbus.protocol.headers import MODERN_ERRORS
 from toolbus.protocol.json import JsonObject, decode, encode
-from toolbus.protocol.unparsed import WORTH_LEAVING
 
 _POST = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
 _GET = {"accept": "text/event-stream"}
@@ -118,7 +117,9 @@ class _HttpTransport(Transport):
         await self._post(encode(message), None, {})
 
     def _deliver(self, data: bytes, call: PendingRequest | None) -> None:
-        if len(data) > WORTH_LEAVING and self.on_large(_within_memory_limit(data)):
+        if len(data) > ALWAYS_CHEAP:
+            _within_memory_limit(data)
+        if self.on_bytes(data):
             return
         try:
             message = decode(data, lenient=True)

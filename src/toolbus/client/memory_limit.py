@@ -4,6 +4,7 @@ from toolbus.protocol.json import MAX_MESSAGE
 from toolbus.protocol.memory_cost import would_exceed
 from toolbus.server.memory_budget import process_budget
 
+ALWAYS_CHEAP = 2**12  # Bytes of a message that cannot take much memory, whatever it holds.
 TOO_LARGE = f"sent a message of over {MAX_MESSAGE // 2**20} MiB"
 
 

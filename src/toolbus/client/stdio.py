@@ -9,7 +9,7 @@ from pathlib import Path
 from time import monotonic, thread_time
 from typing import cast
 
-from toolbus.client.memory_limit import TOO_LARGE, too_costly
+from toolbus.client.memory_limit import ALWAYS_CHEAP, TOO_LARGE, too_costly
 from toolbus.client.process_group import ProcessGroup, environment
 from toolbus.client.secret_values import Secret
 from toolbus.client.settings import Command
@@ -19,7 +19,6 @@ from toolbus.client.stdout_parsing import mentions_message, split_flood, split_l
 from toolbus.client.transport import PendingRequest, Transport
 from toolbus.protocol.errors import Unavailable
 from toolbus.protocol.json import JsonObject
-from toolbus.protocol.unparsed import WORTH_LEAVING
 from toolbus.server.line_pipe import LinePipe
 from toolbus.server.memory_budget import process_budget
 
@@ -27,7 +26,6 @@ _EXIT_TIMEOUT = 1.0  # Seconds for a child to end once its stdin closes, and aga
 _CLEANUP_TIMEOUT = 5.0  # Seconds without progress that a child which is still starting gets, once it is told to end.
 _LONGEST_CLEANUP = 60.0
 _NOISE_CPU_BUDGET = 0.005  # Seconds of our CPU time that noise may take, before we stop reading it for a moment.
-_ALWAYS_CHEAP = 2**12  # Bytes of a message that cannot take much memory, whatever it holds.
 _LONGEST_NOISE = 2000  # Bytes of one line that are logged.
 _INSTALL = {"npx": "Node.js", "node": "Node.js", "uvx": "uv", "uv": "uv", "docker": "Docker"}
 
@@ -71,7 +69,7 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
     def send(
         self, message: JsonObject, call: PendingRequest | None = None, headers: dict[str, str] | None = None
     ) -> None:
-        if self._ending.is_set() and call:
+        if call and self._ending.is_set():
             self._exit_watcher.add_done_callback(lambda _: call.fail(Unavailable(self.ended.result())))
         elif not (backlog := self._pipe.backlog) or backlog <= process_budget() // 2:
             self._pipe.send(message)
@@ -126,12 +124,11 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
         if line is None:
             self.fail_all(TOO_LARGE)
             return
-        if len(line) > _ALWAYS_CHEAP:
-            if problem := too_costly(line):
-                self.fail_all(problem)
-                return
-            if len(line) > WORTH_LEAVING and self.on_large(line):
-                return
+        if len(line) > ALWAYS_CHEAP and (problem := too_costly(line)):
+            self.fail_all(problem)
+            return
+        if self._has_sent_message and self.on_bytes(line):
+            return
         messages, noise = split_line(line)
         if noise:
             self._noise.append(noise[:_LONGEST_NOISE])

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Protocol
+
+import msgspec
 
 from toolbus.protocol.endpoint import RequestContext
 from toolbus.protocol.json import JsonObject
@@ -15,8 +16,7 @@ class Carrier(Protocol):
     def cancel(self) -> object: ...
 
 
-@dataclass(slots=True, eq=False)
-class PendingRequest:
+class PendingRequest(msgspec.Struct, eq=False):
     """A request that is waiting for its reply."""
 
     id: int
@@ -48,8 +48,8 @@ class Transport:
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # Why it takes no new calls.
         # Set by the dispatcher. The call is given where the transport knows which one a message belongs to.
         self.on_message: Callable[[Any, PendingRequest | None], None] = lambda message, call: None
-        # It is offered the bytes of each large message first, and returns whether it has taken that message.
-        self.on_large: Callable[[bytes], bool] = lambda data: False
+        # It is offered the bytes of each message first, and returns whether it has taken that message.
+        self.on_bytes: Callable[[bytes], bool] = lambda data: False
         self.on_lost: Callable[[str], None] = lambda reason: None  # No call in flight will be answered.
 
     @property

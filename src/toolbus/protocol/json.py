@@ -94,7 +94,7 @@ try:
     _rounded = msgspec.json.Decoder(float).decode
     _encode = msgspec.json.Encoder(decimal_format="number").encode
 
-    def _float(text: str) -> float | Decimal:
+    def exact_float(text: str) -> float | Decimal:
         """Like `_exact`. msgspec reads and writes a float several times faster than Python does."""
         try:
             number = _rounded(text)
@@ -103,7 +103,7 @@ try:
         written = _encode(number).decode()
         return number if written == text else _float_if_equal(number, written, text)
 
-    _decode = msgspec.json.Decoder(float_hook=_float).decode
+    _decode = msgspec.json.Decoder(float_hook=exact_float).decode
 except ImportError:
     _decode = _standard_decode
     _encode = _standard_encode
