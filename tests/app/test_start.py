@@ -36,7 +36,7 @@ main()
 """
 NOT_FOR_A_LIST = "toolbus.app.node toolbus.gateway.gateway sqlalchemy pydantic rich psutil jsonschema_rs httptools"
 NOT_FOR_A_CALL = "pydantic pydantic_ai pydantic_monty mcp alembic aiohttp starlette jinja2 numpy cryptography limits"
-NOT_FOR_A_CALL += " toolbus.server.kit toolbus.agents.definition"
+NOT_FOR_A_CALL += " html toolbus.server.kit toolbus.agents.definition"
 
 
 class Client:

@@ -1,7 +1,6 @@
 """Approvals: a call that matches a rule is held until a person has approved exactly that call."""
 
 import asyncio
-import html
 import logging
 import re
 import time
@@ -186,6 +185,8 @@ def _refusal(row: sa.Row[Any]) -> ToolError:
 
 
 async def _post_to_webhook(webhook: str, row: sa.Row[Any]) -> None:
+    import html
+
     import aiohttp
 
     # Chat services show `text`, and would take <...> in it for a link or a mention.
