@@ -10,6 +10,7 @@ from gateway.rig import bus_of, modern, served, status_of, web
 from hypothesis import given
 from hypothesis import strategies as st
 
+from toolbus._util import runtime
 from toolbus.client.stderr_causes import advice, causes
 from toolbus.client.stdout_parsing import split_flood, split_line
 from toolbus.protocol.errors import McpError
@@ -22,6 +23,17 @@ def unruly(at_start="", before_a_reply="", **keys):
 
 def for_a_while(step):
     return f"end = time.time() + 1.5\nwhile time.time() < end: {step}"
+
+
+def test_a_child_may_open_its_streams_by_name():
+    script = str(Path(__file__).with_name("unruly.py"))
+    wrapper = 'set -e; echo starting > /dev/stderr; exec "$@" < /dev/stdin > /dev/stdout'
+
+    async def call():
+        async with bus_of(up={"command": "sh", "args": ["-c", wrapper, "sh", sys.executable, script, "", ""]}) as bus:
+            return await bus.call("up:tool")
+
+    assert runtime.run(call()).text == "right"  # On the event loop that `serve` uses.
 
 
 async def test_a_start_that_makes_progress_outlasts_its_timeout():

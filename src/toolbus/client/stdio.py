@@ -7,8 +7,8 @@ import signal
 from collections.abc import Iterable
 from pathlib import Path
 from time import monotonic, thread_time
-from typing import cast
 
+from toolbus.client.child_pipes import STDERR, STDIN, STDOUT, Pipes, start_child
 from toolbus.client.memory_limit import ALWAYS_CHEAP, TOO_LARGE, too_costly
 from toolbus.client.process_group import ProcessGroup, environment
 from toolbus.client.secret_values import Secret
@@ -40,9 +40,11 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
         self.stderr = Stderr(log, secrets)
         self._pipe = LinePipe(self._on_line)
         self._process: asyncio.SubprocessTransport | None = None
+        self._pipes: Pipes = ()
+        self._open_outputs = {STDOUT, STDERR}
         self._ending = asyncio.Event()  # It has exited, or has closed its stdin or stdout.
         self._exited = asyncio.Event()
-        self._drained = asyncio.Event()  # It has exited, and all its pipes are closed.
+        self._drained = asyncio.Event()  # It has exited, and its stdout and stderr are closed.
         self._has_sent_message = False
         self._noise: list[bytes] = []  # From the chunk of stdout that is being read.
         self._noise_time = 0.0
@@ -54,13 +56,13 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
         env = environment(self._command.env)
         program = find_program(command, cwd or "", env.get("PATH"))
         try:
-            self._process, _ = await asyncio.get_running_loop().subprocess_exec(
-                lambda: self, program, *self._command.args, env=env, cwd=cwd, start_new_session=True
+            self._process, self._pipes = await start_child(
+                self, [program, *self._command.args], env=env, cwd=cwd, start_new_session=True
             )
         except (OSError, ValueError) as error:
             raise Unavailable(f"{command!r} cannot be run: {error}") from None
         self.pid = self._process.get_pid()
-        self._pipe.writer = cast(asyncio.WriteTransport, self._process.get_pipe_transport(0))
+        self._pipe.writer = self._pipes[STDIN]
         self._exit_watcher = asyncio.create_task(self._report_exit(self._process))
         await self._process_group.adopt(self.pid)
         if self._has_sent_message:
@@ -93,7 +95,7 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
         )
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
-        if fd == 2:
+        if fd == STDERR:
             self._log(fd, data, thread_time())
             return
         began = thread_time() if self.printed else None  # A child that prints only messages is not timed.
@@ -114,8 +116,8 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
         self.printed += len(data)
         self.stderr.write(data)
         self._noise_time += thread_time() - began
-        if self._noise_time > _NOISE_CPU_BUDGET and self._process:
-            pipe = cast(asyncio.ReadTransport, self._process.get_pipe_transport(fd))
+        if self._noise_time > _NOISE_CPU_BUDGET and self._pipes:
+            pipe = self._pipes[fd]
             pipe.pause_reading()
             asyncio.get_running_loop().call_later(2 * self._noise_time, _resume, pipe)
             self._noise_time = 0
@@ -147,19 +149,23 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
         self._pipe.resume_writing()
 
     def pipe_connection_lost(self, fd: int, error: Exception | None) -> None:
-        if fd == 1:
+        if fd == STDOUT:
             self._pipe.eof_received()
             if self._noise:
                 self.stderr.write(self._take_noise())
-        if fd != 2:
+        if fd != STDERR:
             self._ending.set()
+        self._open_outputs.discard(fd)
+        self._note_if_drained()
 
     def process_exited(self) -> None:
         self._ending.set()
         self._exited.set()
+        self._note_if_drained()
 
-    def connection_lost(self, error: Exception | None) -> None:
-        self._drained.set()
+    def _note_if_drained(self) -> None:
+        if self._exited.is_set() and not self._open_outputs:
+            self._drained.set()
 
     async def _report_exit(self, process: asyncio.SubprocessTransport) -> None:
         await self._ending.wait()
@@ -189,7 +195,15 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
             await self._process_group.kill()
             await _within(_EXIT_TIMEOUT, self._exited)
             self._process.close()
+            self._close_pipes()
             self._ending.set()
+
+    def _close_pipes(self) -> None:
+        """A process that has left the child's group may still hold their other ends."""
+        if self._pipe.writer.get_write_buffer_size():
+            self._pipe.writer.abort()
+        for pipe in self._pipes:
+            pipe.close()
 
     async def _let_it_clean_up(self) -> None:
         """npx removes a half-made installation when it is told to end. Killed before that, it never starts again."""
