@@ -75,7 +75,7 @@ class LinePipe(asyncio.Protocol):
         self._pieces += [*pieces, b"\n"]
         self._pieces_size += size + 1
         self._write_pieces()
-        self._expects_large = size > _LARGE or bool(self._pieces)
+        self._expects_large = size > PIECE or bool(self._pieces)
 
     def _write_pieces(self) -> None:
         while self._pieces and not self._is_paused and not self.writer.is_closing():
