@@ -131,6 +131,8 @@ async def chaos(folder, calls, seed):
     async with started([BIN / "toolbus", "serve", "-c", file, "--port", "PORT"], port := free_port()) as bus:
         door = Http(port, MODERN)
         await asyncio.gather(*(caller(door, 200) for _ in range(100)))
+        # The first failure loads the library that encrypts its cause. That happens once, so it belongs to the baseline.
+        await door.prepared("tools/call", {"name": "spare__read", "arguments": {}})()
         before, began = await at_rest(door), time.monotonic()
         tally.clear()
         halfway, after = await in_trouble(door, calls // 2), await in_trouble(door, calls // 2)

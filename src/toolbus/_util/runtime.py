@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 _GIVE_BACK_EVERY = 10
 _LARGEST_REUSED_BLOCK = 2**25 - 2**13
-_M_TRIM_THRESHOLD = -1  # Two parameters of glibc's `mallopt`.
+_M_TRIM_THRESHOLD = -1  # Parameters of glibc's `mallopt`.
 _M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
@@ -42,6 +43,16 @@ def on_stop_signal(stop: Callable[[], object]) -> None:
     if threading.current_thread() is threading.main_thread():
         for number in signals:
             signal.signal(number, stopping)
+
+
+def share_one_heap() -> None:
+    """Call this before any thread starts.
+
+    glibc gives each thread a heap, and `malloc_trim` does not shrink those. Each thread that had once ingested the
+    audit would keep about 10 MB.
+    """
+    if glibc := _glibc():
+        glibc.mallopt(_M_ARENA_MAX, 1)
 
 
 def tune_gc() -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from toolbus._util.runtime import on_stop_signal, run, tune_gc
+from toolbus._util.runtime import on_stop_signal, run, share_one_heap, tune_gc
 from toolbus.app.early_dispatcher import EarlyDispatcher
 from toolbus.app.saved_lists import SavedLists
 from toolbus.app.state import State
@@ -46,6 +46,7 @@ def serve(
     if view is not None and search:
         raise UsageError(f"--search does not apply to a view. Set `mode: search` under `views.{view}`.")
     gc.set_threshold(0)  # A start makes little garbage. `tune_gc` turns collection on again.
+    share_one_heap()
     claimed = claim_stdio() if stdio else None
     logs.configure()
     config = where.load()
