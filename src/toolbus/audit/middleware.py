@@ -5,9 +5,10 @@ import logging
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from itertools import count, islice
+from itertools import count
 from random import Random
 from time import perf_counter_ns, time_ns
+from typing import Any
 
 from toolbus.audit.causes import Causes
 from toolbus.audit.refusals import REFUSALS, Refusals
@@ -23,13 +24,13 @@ from toolbus.protocol.results import Result
 from toolbus.protocol.revisions import LISTEN, RESOURCES_READ
 from toolbus.protocol.subscriptions import URIS
 from toolbus.store.outages import Outage, despite_outage
-from toolbus.telemetry.fingerprints import LONGEST_NAME, MOST_NAMES, Fingerprints
+from toolbus.telemetry.fingerprints import Fingerprints
 from toolbus.telemetry.logs import traceparent
 
 log = logging.getLogger("toolbus.policy")
 
 MAX_VALUE_SIZE = 2000
-_LARGE_VALUE = 2**15
+_LARGE_VALUE = 2**12
 TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 _random_bits = Random().getrandbits
 
@@ -62,7 +63,7 @@ class AuditMiddleware:
     def __init__(self, spool: Spool, refusals: Refusals, key: bytes) -> None:
         self._refusals = refusals
         self._spool = spool
-        self._fingerprints = Fingerprints(key)
+        self._fingerprints = Fingerprints(key, large=_LARGE_VALUE)
         self._numbers = count()
         self.causes = Causes()
         self.keeps_values = False
@@ -171,23 +172,15 @@ class AuditMiddleware:
     def _describe_arguments(self, request: Request) -> JsonObject | str:
         """Return each argument's name, with `hash:size` in place of its value unless values are kept."""
         if request.method == RESOURCES_READ:
-            arguments: object = {"uri": request.params.get("uri")}
+            arguments: Any = {"uri": request.params.get("uri")}
         else:
             arguments = request.params.get("arguments")
-        described: JsonObject = {}
-        if isinstance(arguments, dict):
-            for name in arguments if len(arguments) <= MOST_NAMES else islice(arguments, MOST_NAMES):
-                value = arguments[name]
-                try:
-                    data = value.encode("utf-8", "surrogatepass") if type(value) is str else encode(value)
-                except (RecursionError, TypeError):  # It cannot be sent either, and that failure needs its row.
-                    value = None
-                    data = b""
-                hash = self._fingerprints.of if len(data) < _LARGE_VALUE else self._fingerprints.of_large
-                is_kept = self.keeps_values and _is_small(data)
-                described[name[:LONGEST_NAME]] = value if is_kept else f"{hash(data)}:{len(data)}"
+        if not isinstance(arguments, dict):
+            arguments = {}
+        if not self.keeps_values:
+            return self._fingerprints.arguments(arguments)
         # As text, values cannot upset the database's parser, whose numbers have a smaller range than JSON's.
-        return encode(described).decode() if self.keeps_values else described
+        return encode(self._fingerprints.arguments(arguments, keep=_is_small)).decode()
 
     def _failed(self, error: OSError, sent: bool) -> McpError:
         if not self.problem:

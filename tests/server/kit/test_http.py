@@ -133,7 +133,7 @@ async def test_logs_hold_no_values_until_the_level_is_debug(server, caplog):
         assert (reply["event"], reply["status"]) == ("POST /mcp HTTP/1.1", 200)
         assert reply["headers"]["authorization"] == "***"
         first, same, other = (line["arguments"]["password"] for line in lines[::2])
-        assert first == same != other and first.endswith(":9")
+        assert first == same != other and first.endswith(":7")
 
         server.set_log_level("debug")
         await http.post(url, json=call(password="hunter2"))

@@ -13,7 +13,7 @@ from toolbus.telemetry import spans
 from toolbus.telemetry.fingerprints import LONGEST_NAME, Fingerprints, redacted
 from toolbus.telemetry.logs import Sampled, trace_id, traceparent
 
-_fingerprints = Fingerprints()
+_fingerprints = Fingerprints(large=2**19)  # Few requests are logged, so only a very large value is worth an import.
 
 
 def _milliseconds_since(start: float) -> float:
