@@ -142,6 +142,19 @@ async def test_tokens_and_their_revocation_are_shared(cluster, monkeypatch):
         assert len(await other.operate("audit")) == 1
 
 
+async def test_deleting_a_tokens_file_replaces_the_token_for_the_whole_cluster(tmp_path, database):
+    async def token_of(node):
+        async with Bus.from_config({"cluster": {"database": database}}, state=tmp_path / node) as bus:
+            return bus.node.auth.client_token
+
+    old = await token_of("one")
+    assert await token_of("other") == old
+    (tmp_path / "one/client.token").unlink()
+    new = await token_of("one")
+    assert new != old
+    assert await token_of("other") == await token_of("third") == new
+
+
 async def test_a_rate_limit_and_the_audit_are_shared(cluster):
     async with pair(cluster) as nodes:
         one, other = nodes.one, nodes.other

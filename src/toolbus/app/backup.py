@@ -48,6 +48,7 @@ _NOT_COPIED = (
     "market-search",
     "workflows.db*",
     "*.alone",
+    "*.shared",
     RECORD,
 )
 # A sandbox downloads its packages again. They take tens of megabytes for each user and server.

@@ -4,18 +4,27 @@ import asyncio
 import os
 from contextlib import closing
 from pathlib import Path
+from secrets import token_urlsafe
 
 from toolbus.app.state import State, read_secret
 from toolbus.cluster.shared_values import agree, secret_mark
 from toolbus.config.settings import Config
 from toolbus.protocol.errors import UsageError
 from toolbus.store.database import Store
+from toolbus.store.tables import marks
 from toolbus.text.saving import save
 
 
 def is_left_behind(state: State) -> bool:
     """Whether the folder has a SQLite store that has not been moved to the cluster."""
     return (state.folder / "store.db").exists() and not (state.folder / "store.moved").exists()
+
+
+def _mark_shared(folder: Path, name: str) -> None:
+    """Record that this folder has had the cluster's token. A key is never replaced, because data depends on it."""
+    marker = folder / f"{name}.shared"
+    if name.endswith(".token") and not marker.exists():
+        save(marker, b"")
 
 
 class SharedState(State):
@@ -28,6 +37,8 @@ class SharedState(State):
 
     def secret(self, name: str) -> str:
         if name not in self._agreed:
+            if self._was_deleted(name):
+                self._replace(name)
             own = super().secret(name)
             agreed = agree(self._store, secret_mark(name), own)
             self._agreed[name] = agreed
@@ -35,7 +46,16 @@ class SharedState(State):
                 if is_left_behind(self):  # The data in the old store may need the old secret.
                     os.replace(self.folder / name, self.folder / f"{name}.alone")
                 save(self.folder / name, agreed.encode(), private=True)
+            _mark_shared(self.folder, name)
         return self._agreed[name]
+
+    def _was_deleted(self, name: str) -> bool:
+        """Deleting a token's file revokes the token. A new node has no file either, but must take the cluster's."""
+        return (self.folder / f"{name}.shared").exists() and not (self.folder / name).exists()
+
+    def _replace(self, name: str) -> None:
+        upsert = self._store.upsert(marks, name=secret_mark(name), value=token_urlsafe(32))
+        self._store.transact(lambda connection: connection.execute(upsert))
 
 
 async def share_secrets(state: State, store: Store) -> SharedState:
@@ -72,4 +92,6 @@ def move_store(state: State, database: str) -> dict[str, int]:
     with closing(Store(file)) as source, closing(Store(database)) as target:
         counts = move(source, target, secrets)
     (state.folder / "store.moved").touch()
+    for name in secrets:
+        _mark_shared(state.folder, name)
     return counts

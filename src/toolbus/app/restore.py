@@ -128,10 +128,11 @@ def _unknown_notes(saved: set[str], config: Config) -> list[str]:
         "No newer store could be read, so tokens, sign-ins and secrets are as they were when this state was saved.",
         f"These tokens work, even if they were revoked later: {names}.",
         "Before you serve, run `toolbus token revoke NAME` for each that must not.",
+        "To replace the owner's or the client's token, delete its .token file in the state folder.",
     ]
     if database_of(config):
-        return [*notes, "Or, if the old database can be read, restore to another empty one with --old-database."]
-    return [*notes, "To replace the owner's or the client's token, delete its .token file in the state folder."]
+        notes.append("Or, if the old database can be read, restore to another empty one with --old-database.")
+    return notes
 
 
 def _unpack(file: Path, work: Path) -> None:
