@@ -138,13 +138,24 @@ async def test_a_timeout_fails_a_step_and_a_resume_gives_it_more_time(world):
     assert (await world.last.resume(run.id)).state == "done"
 
 
+async def test_a_program_that_is_run_again_approves_nothing_more(world):
+    steps = [{"tool": "shop:ticket", "id": id, "approve": True} for id in "ab"]
+    run = await world.run(steps=steps)
+    first = world.agent(steps=steps)
+    await first.resume(run.id, "approve")
+    with pytest.raises(UsageError, match="Nothing was decided"):
+        await world.agent(steps=steps).resume(run.id, "approve")
+    assert world.orders == ["ticket"]
+    assert (await first.resume(run.id, "approve")).state == "done"
+
+
 async def test_a_repeated_retry_that_names_its_step_is_refused(world):
-    run = await world.run(steps=[{"id": "slow", "tool": "shop:slow", "timeout": "100ms"}])
-    await world.bus.operate("decide", id=run.id, verdict="retry", step="slow")
+    run = await world.run(steps=[{"id": "lost", "tool": "shop:lost"}])
+    await world.bus.operate("decide", id=run.id, verdict="retry", step="lost")
     await world.bus.operate("run", id=run.id, wait=30, peek=True)
     with pytest.raises(UsageError, match="Look again"):
-        await world.bus.operate("decide", id=run.id, verdict="retry", step="slow")
-    assert world.orders == ["slow", "slow"]
+        await world.bus.operate("decide", id=run.id, verdict="retry", step="lost")
+    assert world.orders == ["lost", "lost"]
 
 
 async def test_a_write_that_times_out_is_never_repeated_unasked(world):

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -26,6 +26,9 @@ class Agent:
     written: JsonObject
     bus: Source
     file: str = ""
+    # By run: the questions that this object returned after a decision. They count as shown only for this object, so
+    # that a program that is run again does not answer them.
+    _returned: dict[str, list[JsonObject]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def from_file(cls, path: str | PathLike[str], bus: Source = "toolbus.yaml") -> Self:
@@ -67,10 +70,20 @@ class Agent:
         """
         async with self._open() as bus:
             if verdict:
-                await bus.operate("decide", id=id, verdict=verdict, budget=budget, **decision)
-            else:
-                await bus.operate("resume", id=id, budget=budget)
+                return await self._decide(bus, id, {"verdict": verdict, "budget": budget, **decision})
+            await bus.operate("resume", id=id, budget=budget)
             return await result_of(bus, id)
+
+    async def _decide(self, bus: Bus, id: str, decision: JsonObject) -> RunResult:
+        returned = self._returned.pop(id, None)
+        current = await bus.operate("run", id=id, peek=True)
+        if returned == current["waiting"]:
+            await bus.operate("run", id=id)
+        await bus.operate("decide", id=id, **decision)
+        result = await result_of(bus, id, peek=True)
+        if result["waiting"]:
+            self._returned[id] = result["waiting"]
+        return result
 
     def _open(self) -> AbstractAsyncContextManager[Bus]:
         return nullcontext(self.bus) if isinstance(self.bus, Bus) else Bus.from_config(self.bus)

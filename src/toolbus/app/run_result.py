@@ -27,7 +27,7 @@ class RunResult(dict[str, Any]):
         return self["output"]
 
 
-async def result_of(bus: Bus, id: str) -> RunResult:
+async def result_of(bus: Bus, id: str, peek: bool = False) -> RunResult:
     runs = bus.node.runs
     await runs.runner.finish(id)
-    return RunResult(await runs.run(RequestContext(bus.caller), id))
+    return RunResult(await runs.run(RequestContext(bus.caller), id, peek=peek))
