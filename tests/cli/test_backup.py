@@ -1,14 +1,17 @@
 """Backups, moved projects, and edits that need a restart."""
 
+import asyncio
 import json
 import shutil
+import sqlite3
 import tarfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from support import serving, toolbus, until
 
-from toolbus import Bus
+from toolbus import Agent, Bus
 from toolbus.app.backup import back_up
 from toolbus.app.restore import restore
 from toolbus.app.service import Service
@@ -25,6 +28,18 @@ server = Server("notes")
 def find() -> str:
     """Find a note."""
     return "found"
+'''
+SHOP = '''
+from pathlib import Path
+from toolbus import Server
+server = Server("shop")
+
+@server.tool
+def order(item: str) -> str:
+    """Order an item."""
+    with Path(__file__).with_name("orders").open("a") as orders:
+        print(item, file=orders)
+    return "ordered"
 '''
 
 
@@ -141,7 +156,7 @@ async def test_what_was_revoked_after_a_backup_stays_revoked(tmp_path):
     done = toolbus("restore", backup, "-c", file)
     assert "stay revoked: ann." in done.stderr and "still work: cat." in done.stderr
     assert await working(file, tokens) == ["bob", "cat", "new eve", "new client"]
-    assert await use(file) == (tokens["new client"], 2)
+    assert await use(file) == (tokens["new client"], 3)
     async with Bus.from_config(file) as bus:
         assert [each["name"] for each in await bus.operate("secrets", caller="bob")] == ["kept"]
 
@@ -181,6 +196,70 @@ async def test_what_was_revoked_in_the_old_database_stays_revoked(tmp_path, data
     back_up(load(new), State.of(new), backup)
     with pytest.raises(UsageError, match="was not made from --old-database"):
         restore(load(new), State.of(new), backup, old_database=database)
+
+
+def workflow(folder, step):
+    file = folder / "buyer.json"
+    file.write_text(json.dumps({"agent": {"name": "buyer", "steps": [{"id": "buy", **step}]}}))
+    return file
+
+
+@pytest.mark.parametrize("store", ["sqlite", "postgresql"])
+async def test_what_was_done_after_a_backup_is_not_done_again(tmp_path, store, request):
+    database = request.getfixturevalue("database") if store == "postgresql" else None
+    (tmp_path / "shop.py").write_text(SHOP)
+    shop = '  shop: {python: "../shop.py:server"}\n'
+    cluster = f'cluster: {{database: "{database}"}}' if database else ""
+    file = project(tmp_path / "project", shop + cluster)
+    target = project(tmp_path / "new", shop) if database else file
+    buyer = workflow(tmp_path, {"tool": "shop:order", "with": {"item": "ticket"}, "approve": True})
+    backup = tmp_path / "backup"
+    async with Bus.from_config(file) as bus:
+        await bus.call("shop:order", {"item": "map"})
+        run = await Agent.from_file(buyer, bus).run()
+        back_up(load(file), State.of(file), backup)
+        await Agent.from_file(buyer, bus).resume(run.id, "approve")
+        await bus.call("shop:order", {"item": "hat"}, idempotency_key="once")
+
+    restore(load(target), State.of(target), backup, database)
+    async with Bus.from_config(target) as bus:
+        assert len(await bus.node.audit.log.rows({"tool": "shop:order"})) == 3
+        with pytest.raises(UsageError, match="waits for a decision"):
+            await Agent.from_file(buyer, bus).resume(run.id, "approve")
+        await bus.call("shop:order", {"item": "hat"}, idempotency_key="once")
+    assert (tmp_path / "orders").read_text().split() == ["map", "ticket", "hat"]
+
+
+async def test_a_restore_brings_back_audit_rows_that_were_deleted_later(tmp_path):
+    file = project(tmp_path / "project")
+    state = State.of(file)
+    await use(file)
+    back_up(load(file), state, tmp_path / "backup")
+    with closing(sqlite3.connect(state.folder / "store.db")) as store, store:
+        store.execute("DELETE FROM audit")
+    token, calls = await use(file)
+    assert calls == 1
+    replaced = restore(load(file), state, tmp_path / "backup").kept
+    restore(load(file), state, replaced)
+    assert await use(file) == (token, 3)
+
+
+async def test_a_run_that_may_have_gone_on_is_stopped_and_named(tmp_path):
+    file = project(tmp_path / "project")
+    new = project(tmp_path / "new")
+
+    async def back_up_meanwhile(request, ctx, call_next):
+        await asyncio.to_thread(back_up, load(file), State.of(file), tmp_path / "backup")
+        return await call_next(request, ctx)
+
+    async with Bus.from_config(file, middleware=[back_up_meanwhile]) as bus:
+        await Agent.from_file(workflow(tmp_path, {"tool": "notes:find"}), bus).run(id="buying")
+
+    notes = restore(load(new), State.of(new), tmp_path / "backup").notes
+    assert notes[-1] == "These runs may have gone on later, so check before you resume one: buying."
+    async with Bus.from_config(new) as bus:
+        run = await bus.operate("run", id="buying")
+    assert run["state"] == "stopped" and "restored from a backup" in run["error"]
 
 
 async def test_a_damaged_backup_changes_nothing(tmp_path):

@@ -20,9 +20,10 @@ import sqlalchemy as sa
 from toolbus._version import TOOLBUS_VERSION
 from toolbus.app.project_record import RECORD, find_earlier_state, moved_notes
 from toolbus.app.restored_access import COPY_ID, record_copy
+from toolbus.app.restored_history import ingest_journals
 from toolbus.app.state import State
-from toolbus.audit.ingest import end_open_calls, ingest_spool
-from toolbus.audit.spool import damage_in, journals_in
+from toolbus.audit.ingest import end_open_calls
+from toolbus.audit.spool import damage_in
 from toolbus.cluster.shared_values import secret_mark
 from toolbus.config.settings import Config
 from toolbus.protocol.errors import UsageError
@@ -107,8 +108,7 @@ def _copy_store(config: Config, state: State, folder: Path) -> None:
     """Copy the store, with what the audit's journals hold, and the secrets that a cluster keeps in it."""
     folder.mkdir(mode=0o700)
     with closing(open_store(state.directory(), database_of(config))) as store:
-        for journal in journals_in(state.folder / "journal"):
-            ingest_spool(store, journal)
+        ingest_journals(store, state.folder)
         save(folder / COPY_ID, record_copy(store).encode())
         snapshot(store, folder / "store.db")
     prefix = secret_mark("")

@@ -14,6 +14,7 @@ from toolbus.app.backup import FORMAT, LOCK, MANIFEST, database_of
 from toolbus.app.cluster_state import is_left_behind, move_store
 from toolbus.app.project_record import RECORD, write_record
 from toolbus.app.restored_access import COPY_ID, is_newer_than, keep_access, record_copy, token_names
+from toolbus.app.restored_history import keep_history, stop_unfinished_runs
 from toolbus.app.state import State
 from toolbus.config.settings import Config
 from toolbus.protocol.errors import UsageError
@@ -25,11 +26,11 @@ from toolbus.text.saving import require_writable, save
 @dataclass(frozen=True)
 class Restored:
     kept: Path | None  # The folder with the state that was replaced, if there was any.
-    notes: list[str] = field(default_factory=list)  # Who has access now.
+    notes: list[str] = field(default_factory=list)  # Who has access now, and what became of runs and the audit.
 
 
 @dataclass(frozen=True)
-class _Access:
+class _Settled:
     notes: list[str]
     replaced_id: str | None = None  # The replaced folder is now a copy too, and may be restored in its turn.
 
@@ -66,14 +67,14 @@ def _restore_folder(config: Config, state: State, folder: Path) -> Restored:
     _require_other_state_folder(folder, state)
     if database_of(config) or not (folder / "store.db").exists():  # The store is not in the folder.
         return Restored(_put_in_place(folder, state, config, None))
-    access = _settle_access(config, state, folder, None)
-    return Restored(_put_in_place(folder, state, config, access.replaced_id), access.notes)
+    settled = _settle(config, state, folder, None)
+    return Restored(_put_in_place(folder, state, config, settled.replaced_id), settled.notes)
 
 
 def _restore_backup(config: Config, state: State, file: Path, work: Path, old_database: str | None) -> Restored:
     _unpack(file, work)
     folder = work / "state"
-    access = _settle_access(config, state, folder, old_database)
+    settled = _settle(config, state, folder, old_database)
     lock = config.path.with_name(LOCK) if config.path and (work / LOCK).exists() else None
     if lock and lock.exists() and lock.read_bytes() == (work / LOCK).read_bytes():
         lock = None
@@ -83,14 +84,14 @@ def _restore_backup(config: Config, state: State, file: Path, work: Path, old_da
         move_store(State(folder), database)
     if lock and lock.exists():
         shutil.copyfile(lock, state.directory() / LOCK)  # It is kept with the rest of what is replaced.
-    kept = _put_in_place(folder, state, config, access.replaced_id)
+    kept = _put_in_place(folder, state, config, settled.replaced_id)
     if lock:
         save(lock, (work / LOCK).read_bytes())
-    return Restored(kept, access.notes)
+    return Restored(kept, settled.notes)
 
 
-def _settle_access(config: Config, state: State, folder: Path, old_database: str | None) -> _Access:
-    """Give the state in `folder` the access of the one that it replaces, if that is known to be newer."""
+def _settle(config: Config, state: State, folder: Path, old_database: str | None) -> _Settled:
+    """Give the state in `folder` the access and the history of the one that it replaces, if that is the newer."""
     saved = token_names(folder)
     if old_database:
         with closing(Store(old_database)) as old:
@@ -99,7 +100,7 @@ def _settle_access(config: Config, state: State, folder: Path, old_database: str
                     "Nothing was restored: the backup was not made from --old-database. Check its address."
                 )
             keep_access(old, None, folder)
-        return _Access(_kept_notes(saved, token_names(folder)))
+            return _Settled(_kept_notes(saved, token_names(folder)) + _settle_history(old, None, folder))
 
     file = state.folder / "store.db"
     is_in_use = is_left_behind(state) if database_of(config) else file.exists()
@@ -109,8 +110,26 @@ def _settle_access(config: Config, state: State, folder: Path, old_database: str
             if is_newer_than(old, folder):
                 replaced_id = record_copy(old)
                 keep_access(old, state.folder, folder)
-                return _Access(_kept_notes(saved, token_names(folder)), replaced_id)
-    return _Access(_unknown_notes(saved, config))
+                notes = _kept_notes(saved, token_names(folder)) + _settle_history(old, state.folder, folder)
+                return _Settled(notes, replaced_id)
+    return _Settled(_unknown_notes(saved, config) + _settle_without_history(folder))
+
+
+def _settle_history(newer: Store, newer_folder: Path | None, folder: Path) -> list[str]:
+    try:
+        keep_history(newer, newer_folder, folder)
+    except StoreError as error:
+        return [f"The newer runs and audit cannot be read. {error}", *_settle_without_history(folder)]
+    return ["Runs, idempotency keys, quotas and charges stay as they were too. The audit has the calls of both states."]
+
+
+def _settle_without_history(folder: Path) -> list[str]:
+    if not (folder / COPY_ID).exists():  # It is the state of a project that has moved, so nothing came after it.
+        return []
+    notes = ["Runs, idempotency keys, quotas, charges and the audit lack what was done after this state was saved."]
+    if unfinished := stop_unfinished_runs(folder):
+        notes.append(f"These runs may have gone on later, so check before you resume one: {', '.join(unfinished)}.")
+    return notes
 
 
 def _kept_notes(saved: set[str], current: set[str]) -> list[str]:

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from toolbus.store.database import Store
 from toolbus.store.tables import metadata
 
-_BATCH = 5000
+BATCH = 5000
 
 
 def snapshot(source: Store, file: Path) -> None:
@@ -32,8 +32,8 @@ def copy_rows(reading: sa.Connection, writing: sa.Connection, table: sa.Table) -
     """Replace a table's rows with those of another database, and return their number."""
     count = 0
     writing.execute(table.delete())  # A trigger on an earlier table may have filled it.
-    query = table.select().execution_options(yield_per=_BATCH)
-    for rows in reading.execute(query).mappings().partitions(_BATCH):
+    query = table.select().execution_options(yield_per=BATCH)
+    for rows in reading.execute(query).mappings().partitions(BATCH):
         writing.execute(table.insert(), [dict(row) for row in rows])
         count += len(rows)
     return count
