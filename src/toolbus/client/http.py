@@ -26,7 +26,8 @@ _END_AFTER_REPLY = 1.0  # Seconds for which a stream may stay open after its rep
 _LISTEN_BACKOFF = Backoff(0.5, 30.0)
 _SIGN_IN = (
     ": it rejected the token, which may be mistyped, expired, revoked or missing."
-    " Give it valid credentials in `headers` or, if it has none there, sign in with `toolbus login`"
+    " Give it valid credentials in `headers`, or with `--header` if the command has its address."
+    " If it has none there, sign in with `toolbus login`"
 )
 # Others, such as a proxy's 408 or 503, may come after the request has run.
 _REFUSALS = {400, 401, 402, 403, 404, 405, 406, 407, 410, 411, 413, 414, 415, 421, 429, 431}
