@@ -15,7 +15,7 @@ from toolbus.protocol.long_text import structure_around_text
 JsonObject = dict[str, Any]
 
 MAX_MESSAGE = 64 * 2**20
-_LONG_MESSAGE = 2**19
+_LONG_MESSAGE = 2**16
 _FLOAT = re.compile(rb"[0-9][.eE]")
 _SHORT_FLOAT = 16  # A float keeps every digit of a number with fewer characters than this.
 _LONGEST_INT = 4000  # Python refuses to convert many more digits than this.
