@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from toolbus._util.pipe_size import USUAL_SIZE, enlarge
+
 STDIN = 0
 STDOUT = 1
 STDERR = 2
@@ -23,7 +25,12 @@ class _Pipe(asyncio.Protocol):
         self._child = child
         self._fd = fd
 
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = transport
+
     def data_received(self, data: bytes) -> None:
+        if len(data) == USUAL_SIZE and self._fd == STDOUT:  # The pipe was full.
+            enlarge(self._transport)
         self._child.pipe_data_received(self._fd, data)
 
     def pause_writing(self) -> None:

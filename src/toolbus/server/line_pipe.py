@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, cast
 
+from toolbus._util.pipe_size import USUAL_SIZE, enlarge
 from toolbus.protocol.framing import Lines
 from toolbus.protocol.json import encode
 from toolbus.protocol.pieces import PIECE, Piece, TextPiece, pieces_of
@@ -72,6 +73,8 @@ class LinePipe(asyncio.Protocol):
 
     def _send_pieces(self, pieces: list[Piece]) -> None:
         size = sum(map(len, pieces))
+        if size > USUAL_SIZE:
+            enlarge(self.writer)
         self._pieces += [*pieces, b"\n"]
         self._pieces_size += size + 1
         self._write_pieces()
