@@ -25,9 +25,9 @@ def for_a_while(step):
     return f"end = time.time() + 1.5\nwhile time.time() < end: {step}"
 
 
-def test_a_child_may_open_its_streams_by_name():
+def test_a_child_may_open_its_stderr_by_name():
     script = str(Path(__file__).with_name("unruly.py"))
-    wrapper = 'set -e; echo starting > /dev/stderr; exec "$@" < /dev/stdin > /dev/stdout'
+    wrapper = 'set -e; echo starting > /dev/stderr; exec "$@"'
 
     async def call():
         async with bus_of(up={"command": "sh", "args": ["-c", wrapper, "sh", sys.executable, script, "", ""]}) as bus:
@@ -36,30 +36,24 @@ def test_a_child_may_open_its_streams_by_name():
     assert runtime.run(call()).text == "right"  # On the event loop that `serve` uses.
 
 
-PIPE_SIZES = """
+PIPE_SIZE = """
 import fcntl, json, sys
 for line in sys.stdin:
     message = json.loads(line)
-    params = message.get("params", {})
-    sizes = [fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ) for fd in (0, 1)]
     result = {
         "protocolVersion": "2025-11-25", "capabilities": {"tools": {}}, "serverInfo": {"name": "a", "version": "1"},
-        "tools": [{"name": "sizes", "inputSchema": {"type": "object"}}],
-        "content": [], "structuredContent": {"sizes": sizes, "echo": params.get("arguments")},
+        "tools": [{"name": "size", "inputSchema": {"type": "object"}}],
+        "content": [], "structuredContent": {"size": fcntl.fcntl(0, fcntl.F_GETPIPE_SZ)},
     }
     if "id" in message:
         print(json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": result}), flush=True)
 """
 
 
-@pytest.mark.parametrize("run", [runtime.run, asyncio.run])
-def test_pipes_grow_only_for_large_messages(run):
-    async def sizes():
-        async with bus_of(up={"command": sys.executable, "args": ["-c", PIPE_SIZES]}) as bus:
-            results = [await bus.call("up:sizes", {"text": "x" * length}) for length in (10, 10, 5_000_000, 10)]
-            return [result.data["sizes"] for result in results[1::2]]
-
-    assert run(sizes()) == [[2**16, 2**16], [2**18, 2**18]]
+async def test_a_pipe_grows_only_for_large_messages():
+    async with bus_of(up={"command": sys.executable, "args": ["-c", PIPE_SIZE]}) as bus:
+        results = [await bus.call("up:size", {"text": "x" * length}) for length in (10, 5_000_000)]
+    assert [result.data["size"] for result in results] == [2**16, 2**18]
 
 
 async def test_a_start_that_makes_progress_outlasts_its_timeout():

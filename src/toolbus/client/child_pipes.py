@@ -1,16 +1,14 @@
-"""Starting a child process whose stdin, stdout and stderr are real pipes.
+"""Starting a child process whose stderr is a real pipe.
 
-uvloop would give it sockets. On Linux a program cannot open those by name, as `echo hello > /dev/stderr` does.
+uvloop gives a child sockets, as Node.js does. They carry large messages more quickly than pipes, so stdin and stdout
+keep them. But on Linux a program cannot open a socket by name, and many scripts log with `echo hello > /dev/stderr`.
 """
 
 import asyncio
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
-
-from toolbus._util.pipe_size import USUAL_SIZE, enlarge
 
 STDIN = 0
 STDOUT = 1
@@ -18,29 +16,17 @@ STDERR = 2
 Pipes = Sequence[Any]  # The transports of our ends, by the child's file descriptor.
 
 
-class _Pipe(asyncio.Protocol):
-    """Reports a pipe's events as the event loop reports those of the pipes that it makes for a child."""
+class _StderrReader(asyncio.Protocol):
+    """Reports the pipe's events as the event loop reports those of the pipes that it makes for a child."""
 
-    def __init__(self, child: asyncio.SubprocessProtocol, fd: int) -> None:
+    def __init__(self, child: asyncio.SubprocessProtocol) -> None:
         self._child = child
-        self._fd = fd
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = transport
 
     def data_received(self, data: bytes) -> None:
-        if len(data) == USUAL_SIZE and self._fd == STDOUT:  # The pipe was full.
-            enlarge(self._transport)
-        self._child.pipe_data_received(self._fd, data)
-
-    def pause_writing(self) -> None:
-        self._child.pause_writing()
-
-    def resume_writing(self) -> None:
-        self._child.resume_writing()
+        self._child.pipe_data_received(STDERR, data)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._child.pipe_connection_lost(self._fd, error)
+        self._child.pipe_connection_lost(STDERR, error)
 
 
 async def start_child(
@@ -51,29 +37,9 @@ async def start_child(
     if sys.platform == "win32":  # There the loop makes real pipes, and it cannot watch any others.
         process, _ = await loop.subprocess_exec(lambda: child, *command, **options)
         return process, [process.get_pipe_transport(fd) for fd in (STDIN, STDOUT, STDERR)]
-    with ExitStack() as childs_ends, ExitStack() as on_failure:
-        pipes = []
-        for fd, name in enumerate(("stdin", "stdout", "stderr")):
-            pipe, options[name] = await _open_pipe(child, fd)
-            childs_ends.callback(os.close, options[name])
-            on_failure.callback(pipe.close)
-            pipes.append(pipe)
-        process, _ = await loop.subprocess_exec(lambda: child, *command, **options)
-        on_failure.pop_all()
-        return process, pipes
-
-
-async def _open_pipe(child: asyncio.SubprocessProtocol, fd: int) -> tuple[asyncio.BaseTransport, int]:
-    """Return the transport of our end, and the file descriptor of the child's end."""
-    loop = asyncio.get_running_loop()
     reading, writing = os.pipe()
-    pipe: asyncio.BaseTransport
-    try:
-        if fd == STDIN:
-            pipe, _ = await loop.connect_write_pipe(lambda: _Pipe(child, fd), os.fdopen(writing, "wb", 0))
-            return pipe, reading
-        pipe, _ = await loop.connect_read_pipe(lambda: _Pipe(child, fd), os.fdopen(reading, "rb", 0))
-        return pipe, writing
-    except BaseException:
-        os.close(reading if fd == STDIN else writing)
-        raise
+    with os.fdopen(writing, "wb", 0) as childs_end:
+        stderr, _ = await loop.connect_read_pipe(lambda: _StderrReader(child), os.fdopen(reading, "rb", 0))
+        # If the child cannot be started, closing its end also ends our reader.
+        process, _ = await loop.subprocess_exec(lambda: child, *command, stderr=childs_end, **options)
+    return process, [process.get_pipe_transport(STDIN), process.get_pipe_transport(STDOUT), stderr]
