@@ -61,7 +61,8 @@ def serve_stdio():
     while chunk := os.read(0, 2**20):
         *lines, rest = chunk.split(b"\n") if b"\n" in chunk else [chunk]
         if lines:
-            sys.stdout.buffer.write(b"".join(map(answer, [b"".join([*pending, lines[0]]), *lines[1:]])))
+            lines[0] = b"".join([*pending, lines[0]])
+            sys.stdout.buffer.writelines(map(answer, lines))  # Joining large replies would be slow.
             sys.stdout.buffer.flush()
             pending = []
         pending.append(rest)
