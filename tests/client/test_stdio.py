@@ -189,6 +189,10 @@ def test_the_cause_is_found_before_a_stack_trace(before, cause):
     assert causes(f"starting\n{before}{cause}\n" + "    at handle (error.js:1)\n" * 50)[-1].endswith(cause)
 
 
+def test_a_logged_message_is_not_a_cause():
+    assert causes('{"result":{"tools":[{"inputSchema":{"required":["path"]}}]},"jsonrpc":"2.0","id":1}\n') == []
+
+
 def test_a_broken_npx_folder_is_named():
     said = "npm error enoent Error: ENOENT: no such file or directory, open '/h/.npm/_npx/15b0/package.json'"
     assert "Delete the folder /h/.npm/_npx/15b0," in advice(said)[0]

@@ -28,7 +28,8 @@ def causes(stderr: str) -> list[str]:
     found = _CAUSE.findall(stderr) or _NPM.findall(stderr)[:_MOST_LINES]
     if not found:
         unindented = (line for line in stderr.splitlines() if line[:1].strip())
-        found = list(filter(_COMPLAINT.search, unindented))
+        # A wrapper may log the server's messages, and their schemas have words such as "required".
+        found = [line for line in unindented if _COMPLAINT.search(line) and '"jsonrpc"' not in line]
     distinct = dict.fromkeys(" ".join(line.split()) for line in found)
     return list(distinct)[-_MOST_LINES:]
 
