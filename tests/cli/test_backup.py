@@ -4,12 +4,14 @@ import asyncio
 import json
 import shutil
 import sqlite3
+import subprocess
+import sys
 import tarfile
 from contextlib import closing
 from pathlib import Path
 
 import pytest
-from support import serving, toolbus, until
+from support import TOOLBUS, serving, toolbus, until
 
 from toolbus import Agent, Bus
 from toolbus.app.backup import back_up
@@ -40,6 +42,16 @@ def order(item: str) -> str:
     with Path(__file__).with_name("orders").open("a") as orders:
         print(item, file=orders)
     return "ordered"
+'''
+RUNNER = '''
+import subprocess
+from toolbus import Server
+server = Server("runner")
+
+@server.tool
+def run(command: list[str]) -> None:
+    """Run a command."""
+    subprocess.run(command, check=True)
 '''
 
 
@@ -113,7 +125,7 @@ async def test_a_backup_goes_to_postgresql_and_back(tmp_path, database):
         back_up(load(source), State.of(source), backup)
         restore(load(target), State.of(target), backup)
         assert await use(target) == (token, calls)
-    with pytest.raises(UsageError, match="Use an empty one"):
+    with pytest.raises(UsageError, match=r"Nothing was restored.*Use an empty one.*--old-database"):
         restore(load(shared), State.of(shared), backup)
 
 
@@ -181,6 +193,88 @@ async def test_a_restore_that_cannot_know_of_revocations_names_the_tokens_that_w
     notes = restore(load(target), State.of(target), backup).notes
     assert "These tokens work, even if they were revoked later: owner, client, ann, bob." in notes
     assert await working(target, tokens) == ["ann", "bob"]
+
+
+@pytest.mark.parametrize("used", ["standby", "original"])
+@pytest.mark.parametrize("change", ["call", "revocation", "new client token"])
+async def test_a_state_and_a_backup_that_both_went_on_are_not_merged(tmp_path, used, change):
+    files = {name: project(tmp_path / name, ROLES) for name in ("original", "standby")}
+    backup = tmp_path / "backup"
+    await admit(files["original"], "ann")
+    await use(files["original"])
+    back_up(load(files["original"]), State.of(files["original"]), backup)
+    restore(load(files["standby"]), State.of(files["standby"]), backup)
+    file = files.pop(used)
+    [other] = files.values()
+    state = State.of(file)
+    await use(other)
+    back_up(load(other), State.of(other), backup)
+    if change == "call":
+        await use(file)
+    elif change == "revocation":
+        await revoke(file, "ann")
+    else:
+        (state.folder / "client.token").unlink()
+    with pytest.raises(UsageError, match=r"Nothing was restored.*move that folder away"):
+        restore(load(file), state, backup)
+    state.folder.rename(tmp_path / "away")
+    restore(load(file), state, backup)
+    assert (await use(file))[1] == 3
+
+
+async def test_a_standby_that_is_not_used_takes_each_new_backup_of_a_cluster(tmp_path, database):
+    shared = project(tmp_path / "shared", f'{ROLES}cluster: {{database: "{database}"}}')
+    standby = project(tmp_path / "standby", ROLES)
+    backup = tmp_path / "backup"
+    tokens = {}
+    for name in ("ann", "bob"):
+        tokens |= await admit(shared, name)
+        await use(shared)
+        back_up(load(shared), State.of(shared), backup)
+        restore(load(standby), State.of(standby), backup)
+        assert await working(standby, tokens) == list(tokens)
+    await revoke(shared, "ann")
+    restore(load(standby), State.of(standby), backup, old_database=database)
+    assert await working(standby, tokens) == ["bob"]
+
+
+KILLED = """
+import asyncio, os, sys
+from toolbus import Bus
+
+async def main():
+    async with Bus.from_config(sys.argv[1]) as bus:
+        await bus.call("notes:find")
+        await bus.node.audit.log.ingest()
+        await bus.call("notes:find")
+        os._exit(0)
+
+asyncio.run(main())
+"""
+
+
+async def test_the_journals_of_killed_nodes_reach_the_new_database_once(tmp_path, database, postgres):
+    other_database = postgres.database()
+    nodes = [project(tmp_path / name, f'cluster: {{database: "{database}"}}') for name in ("first", "second")]
+    backup = tmp_path / "backup"
+    back_up(load(nodes[0]), State.of(nodes[0]), backup)
+    for file in nodes:
+        subprocess.run([sys.executable, "-c", KILLED, file], check=True)
+        file.write_text(file.read_text().replace(database, other_database))
+    restore(load(nodes[0]), State.of(nodes[0]), backup, old_database=database)
+    assert (await use(nodes[0]))[1] == 4
+    assert (await use(nodes[1]))[1] == 6
+
+
+async def test_a_write_that_was_in_flight_at_the_backup_keeps_its_outcome(tmp_path):
+    (tmp_path / "runner.py").write_text(RUNNER)
+    file = project(tmp_path / "project", '  runner: {python: "../runner.py:server"}\n')
+    backup = tmp_path / "backup"
+    async with Bus.from_config(file) as bus:
+        await bus.call("runner:run", {"command": [TOOLBUS, "backup", str(backup), "-c", str(file)]})
+    restore(load(file), State.of(file), backup)
+    async with Bus.from_config(file) as bus:
+        assert [row["outcome"] for row in await bus.node.audit.log.rows({"tool": "runner:run"})] == ["ok"]
 
 
 async def test_what_was_revoked_in_the_old_database_stays_revoked(tmp_path, database):

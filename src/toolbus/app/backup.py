@@ -19,9 +19,9 @@ import sqlalchemy as sa
 
 from toolbus._version import TOOLBUS_VERSION
 from toolbus.app.project_record import RECORD, find_earlier_state, moved_notes
-from toolbus.app.restored_access import COPY_ID, record_copy
 from toolbus.app.restored_history import ingest_journals
 from toolbus.app.state import State
+from toolbus.app.state_copies import COPY_ID, digest_of, record_copy, record_digest
 from toolbus.audit.ingest import end_open_calls
 from toolbus.audit.spool import damage_in
 from toolbus.cluster.shared_values import secret_mark
@@ -107,15 +107,19 @@ def _may_replace(file: Path) -> bool:
 def _copy_store(config: Config, state: State, folder: Path) -> None:
     """Copy the store, with what the audit's journals hold, and the secrets that a cluster keeps in it."""
     folder.mkdir(mode=0o700)
-    with closing(open_store(state.directory(), database_of(config))) as store:
-        ingest_journals(store, state.folder)
-        save(folder / COPY_ID, record_copy(store).encode())
-        snapshot(store, folder / "store.db")
     prefix = secret_mark("")
     secrets = sa.select(marks).where(marks.c.name.startswith(prefix))
-    with closing(Store(folder / "store.db")) as copy:
-        end_open_calls(copy)
-        rows = copy.transact(lambda connection: connection.execute(secrets).all())
+    with closing(open_store(state.directory(), database_of(config))) as store:
+        ingest_journals(store, state.folder)
+        id = record_copy(store)
+        save(folder / COPY_ID, id.encode())
+        snapshot(store, folder / "store.db")
+        with closing(Store(folder / "store.db")) as copy:
+            end_open_calls(copy)
+            digest = digest_of(copy, state.folder)
+            record_digest(store, id, digest)
+            record_digest(copy, id, digest)
+            rows = copy.transact(lambda connection: connection.execute(secrets).all())
     for row in rows if database_of(config) else ():
         save(folder / row.name.removeprefix(prefix), row.value.encode(), private=True)
 

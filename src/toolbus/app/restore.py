@@ -6,20 +6,19 @@ import tarfile
 import tempfile
 import time
 import zlib
-from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from toolbus.app.backup import FORMAT, LOCK, MANIFEST, database_of
-from toolbus.app.cluster_state import is_left_behind, move_store
+from toolbus.app.cluster_state import move_store
 from toolbus.app.project_record import RECORD, write_record
-from toolbus.app.restored_access import COPY_ID, is_newer_than, keep_access, record_copy, token_names
-from toolbus.app.restored_history import keep_history, stop_unfinished_runs
+from toolbus.app.restored_state import settle
 from toolbus.app.state import State
+from toolbus.app.state_copies import COPY_ID
+from toolbus.cluster.copy_to_postgres import NotEmpty
 from toolbus.config.settings import Config
 from toolbus.protocol.errors import UsageError
 from toolbus.protocol.json import decode
-from toolbus.store.database import Store, StoreError
 from toolbus.text.saving import require_writable, save
 
 
@@ -27,12 +26,6 @@ from toolbus.text.saving import require_writable, save
 class Restored:
     kept: Path | None  # The folder with the state that was replaced, if there was any.
     notes: list[str] = field(default_factory=list)  # Who has access now, and what became of runs and the audit.
-
-
-@dataclass(frozen=True)
-class _Settled:
-    notes: list[str]
-    replaced_id: str | None = None  # The replaced folder is now a copy too, and may be restored in its turn.
 
 
 def restore(config: Config, state: State, source: Path, old_database: str | None = None) -> Restored:
@@ -67,21 +60,21 @@ def _restore_folder(config: Config, state: State, folder: Path) -> Restored:
     _require_other_state_folder(folder, state)
     if database_of(config) or not (folder / "store.db").exists():  # The store is not in the folder.
         return Restored(_put_in_place(folder, state, config, None))
-    settled = _settle(config, state, folder, None)
+    settled = settle(config, state, folder, None)
     return Restored(_put_in_place(folder, state, config, settled.replaced_id), settled.notes)
 
 
 def _restore_backup(config: Config, state: State, file: Path, work: Path, old_database: str | None) -> Restored:
     _unpack(file, work)
     folder = work / "state"
-    settled = _settle(config, state, folder, old_database)
+    settled = settle(config, state, folder, old_database)
     lock = config.path.with_name(LOCK) if config.path and (work / LOCK).exists() else None
     if lock and lock.exists() and lock.read_bytes() == (work / LOCK).read_bytes():
         lock = None
     if lock:
         require_writable(lock)
     if database := database_of(config):
-        move_store(State(folder), database)
+        _move_to_cluster(folder, database)
     if lock and lock.exists():
         shutil.copyfile(lock, state.directory() / LOCK)  # It is kept with the rest of what is replaced.
     kept = _put_in_place(folder, state, config, settled.replaced_id)
@@ -90,68 +83,14 @@ def _restore_backup(config: Config, state: State, file: Path, work: Path, old_da
     return Restored(kept, settled.notes)
 
 
-def _settle(config: Config, state: State, folder: Path, old_database: str | None) -> _Settled:
-    """Give the state in `folder` the access and the history of the one that it replaces, if that is the newer."""
-    saved = token_names(folder)
-    if old_database:
-        with closing(Store(old_database)) as old:
-            if not is_newer_than(old, folder):
-                raise UsageError(
-                    "Nothing was restored: the backup was not made from --old-database. Check its address."
-                )
-            keep_access(old, None, folder)
-            return _Settled(_kept_notes(saved, token_names(folder)) + _settle_history(old, None, folder))
-
-    file = state.folder / "store.db"
-    is_in_use = is_left_behind(state) if database_of(config) else file.exists()
-    if is_in_use:
-        # A damaged store is a reason to restore, so it must not prevent one.
-        with suppress(UsageError, StoreError), closing(Store(file, must_exist=True)) as old:
-            if is_newer_than(old, folder):
-                replaced_id = record_copy(old)
-                keep_access(old, state.folder, folder)
-                notes = _kept_notes(saved, token_names(folder)) + _settle_history(old, state.folder, folder)
-                return _Settled(notes, replaced_id)
-    return _Settled(_unknown_notes(saved, config) + _settle_without_history(folder))
-
-
-def _settle_history(newer: Store, newer_folder: Path | None, folder: Path) -> list[str]:
+def _move_to_cluster(folder: Path, database: str) -> None:
     try:
-        keep_history(newer, newer_folder, folder)
-    except StoreError as error:
-        return [f"The newer runs and audit cannot be read. {error}", *_settle_without_history(folder)]
-    return ["Runs, idempotency keys, quotas and charges stay as they were too. The audit has the calls of both states."]
-
-
-def _settle_without_history(folder: Path) -> list[str]:
-    if not (folder / COPY_ID).exists():  # It is the state of a project that has moved, so nothing came after it.
-        return []
-    notes = ["Runs, idempotency keys, quotas, charges and the audit lack what was done after this state was saved."]
-    if unfinished := stop_unfinished_runs(folder):
-        notes.append(f"These runs may have gone on later, so check before you resume one: {', '.join(unfinished)}.")
-    return notes
-
-
-def _kept_notes(saved: set[str], current: set[str]) -> list[str]:
-    notes = ["Tokens, sign-ins, secrets and approvals stay as they were before this restore."]
-    if revoked := sorted(saved - current):
-        notes.append(f"These tokens stay revoked: {', '.join(revoked)}.")
-    if added := sorted(current - saved):
-        notes.append(f"These tokens were made later, and still work: {', '.join(added)}.")
-    return notes
-
-
-def _unknown_notes(saved: set[str], config: Config) -> list[str]:
-    names = ", ".join(["owner", "client", *sorted(saved)])
-    notes = [
-        "No newer store could be read, so tokens, sign-ins and secrets are as they were when this state was saved.",
-        f"These tokens work, even if they were revoked later: {names}.",
-        "Before you serve, run `toolbus token revoke NAME` for each that must not.",
-        "To replace the owner's or the client's token, delete its .token file in the state folder.",
-    ]
-    if database_of(config):
-        notes.append("Or, if the old database can be read, restore to another empty one with --old-database.")
-    return notes
+        move_store(State(folder), database)
+    except NotEmpty:
+        raise UsageError(
+            "Nothing was restored: `cluster.database` already has rows. Use an empty one. "
+            "If this one was backed up, pass its address as --old-database, so that its revocations are kept."
+        ) from None
 
 
 def _unpack(file: Path, work: Path) -> None:

@@ -1,54 +1,31 @@
-"""Keeps a restore from giving back access that was taken away after the backup was made.
+"""Keeps a restore from giving back access that was taken away after the backup was made."""
 
-A token that the replaced state lacks may have been revoked, or that state may be older than the backup. To tell which,
-each copy of a state gets an id, which the store records. A store that has a copy's id is the newer one.
-"""
-
-import secrets
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 import sqlalchemy as sa
 
 from toolbus.app.state import read_secret
+from toolbus.app.state_copies import ACCESS_TABLES, COPY_ROW, TOKEN_FILES
 from toolbus.auth.tokens import HOLDER_ROW
 from toolbus.cluster.shared_values import secret_mark
 from toolbus.protocol.errors import UsageError
-from toolbus.store.database import Store, StoreError
+from toolbus.store.database import Store
 from toolbus.store.snapshot import copy_rows
-from toolbus.store.tables import approvals, grants, logins, marks, spent, tokens
+from toolbus.store.tables import marks, tokens
 from toolbus.text.saving import save
 
-COPY_ID = "copy.id"  # The file in a copy of the state folder that has its id.
-_COPY_ROW = "copy/"
-_ACCESS_TABLES = (tokens, grants, logins, spent, approvals)
-_ACCESS_SECRETS = ("owner.token", "client.token", "console.key", "sign_in.key")
+_ACCESS_SECRETS = (*TOKEN_FILES, "console.key", "sign_in.key")
 _LOGIN_KEY = "login.key"
-
-
-def record_copy(store: Store) -> str:
-    """Return the id for a copy of this store that is about to be made."""
-    id = secrets.token_hex(8)
-    insert = marks.insert().values(name=_COPY_ROW + id, value="")
-    with suppress(StoreError):  # A store on a full disk can still be copied. A restore then says what it cannot know.
-        store.transact(lambda connection: connection.execute(insert))
-    return id
-
-
-def is_newer_than(store: Store, copy: Path) -> bool:
-    if not (copy / COPY_ID).exists():
-        return False
-    recorded = sa.select(marks).where(marks.c.name == _COPY_ROW + (copy / COPY_ID).read_text(errors="replace"))
-    return store.transact(lambda connection: connection.execute(recorded).first(), writes=False) is not None
 
 
 def keep_access(newer: Store, newer_folder: Path | None, copy: Path) -> None:
     """Give a copy the access that a newer state has. A cluster has no `newer_folder`: its secrets are in its store."""
-    is_about_access = marks.c.name.startswith(HOLDER_ROW) | marks.c.name.startswith(_COPY_ROW)
+    is_about_access = marks.c.name.startswith(HOLDER_ROW) | marks.c.name.startswith(COPY_ROW)
     old_secrets = marks.c.name.in_(map(secret_mark, _ACCESS_SECRETS))
 
     def work(reading: sa.Connection, writing: sa.Connection) -> None:
-        for table in _ACCESS_TABLES:
+        for table in ACCESS_TABLES:
             copy_rows(reading, writing, table)
         writing.execute(marks.delete().where(is_about_access | old_secrets))
         rows = reading.execute(sa.select(marks).where(is_about_access)).mappings()

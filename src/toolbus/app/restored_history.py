@@ -13,7 +13,7 @@ from toolbus.protocol.json import encode
 from toolbus.store import tables
 from toolbus.store.database import Store
 from toolbus.store.snapshot import BATCH, copy_rows
-from toolbus.store.tables import audit, runs
+from toolbus.store.tables import audit, journals, runs
 
 _RUNS = (runs, tables.run_records, tables.shown_questions)
 _CALLS = (tables.replies, tables.tasks, tables.paused_scripts, tables.results)
@@ -27,32 +27,46 @@ def ingest_journals(store: Store, folder: Path) -> None:
         ingest_spool(store, journal)
 
 
-def keep_history(newer: Store, newer_folder: Path | None, copy: Path) -> None:
+def keep_history(newer: Store, copy: Path) -> None:
     """Give a copy the runs, calls and amounts of a newer state. Its audit gets the rows of both."""
 
     def work(reading: sa.Connection, writing: sa.Connection) -> None:
         for table in (*_RUNS, *_CALLS, *_AMOUNTS_USED):
             copy_rows(reading, writing, table)
+        # A cluster's other nodes still have their journals. Each must be read on from where the newer store stopped.
+        for progress in reading.execute(journals.select()).mappings().all():
+            writing.execute(store.upsert(journals, **progress))
         calls = audit.select().order_by(audit.c.at, audit.c.id).execution_options(yield_per=BATCH)
         last_id = writing.scalar(sa.select(sa.func.max(audit.c.id))) or 0
         for rows in reading.execute(calls).mappings().partitions(BATCH):
-            _add_missing_calls(writing, rows, last_id)
+            _merge_calls(writing, rows, last_id)
 
-    if newer_folder:
-        ingest_journals(newer, newer_folder)
     with closing(Store(copy / "store.db")) as store:
         ingest_journals(store, copy)
         store.transact(lambda writing: newer.transact(lambda reading: work(reading, writing), writes=False))
 
 
-def _add_missing_calls(connection: sa.Connection, rows: Sequence[sa.RowMapping], last_id: int) -> None:
+def _merge_calls(connection: sa.Connection, rows: Sequence[sa.RowMapping], last_id: int) -> None:
     """`rows` are in the order of their times. The copy's own rows are those up to `last_id`."""
     same_period = audit.c.at.between(rows[0]["at"], rows[-1]["at"])
-    own = sa.select(audit.c.at, audit.c.trace).where(same_period, audit.c.id + 0 <= last_id)  # "+ 0" avoids its index.
-    known = {(row.at, row.trace) for row in connection.execute(own)}
-    missing = [row for row in rows if (row["at"], row["trace"]) not in known]
+    own = audit.select().where(same_period, audit.c.id + 0 <= last_id)  # "+ 0" avoids its index.
+    known = {(row["at"], row["trace"]): row for row in connection.execute(own).mappings()}
+    missing = []
+    for row in rows:
+        same = known.get((row["at"], row["trace"]))
+        if same is None:
+            missing.append({**row, "id": None})
+        elif _was_open(same, row):
+            ending = {name: row[name] for name in ("outcome", "micros", "count")}
+            connection.execute(audit.update().where(audit.c.id == same["id"]).values(ending))
     if missing:
-        connection.execute(audit.insert(), [{**row, "id": None} for row in missing])
+        connection.execute(audit.insert(), missing)
+
+
+def _was_open(own: sa.RowMapping, newer: sa.RowMapping) -> bool:
+    """Whether the copy was made while the call was in flight, or while the refusal was still being repeated."""
+    has_ended_since = own["micros"] is None and newer["micros"] is not None
+    return bool(has_ended_since or own["count"] < newer["count"])
 
 
 def stop_unfinished_runs(copy: Path) -> list[str]:

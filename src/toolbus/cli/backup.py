@@ -12,7 +12,7 @@ from toolbus.cli.output import note, say
 from toolbus.protocol.errors import UsageError
 
 Target = Annotated[Path, Parameter(help="The file to write. It holds secrets, so only you can read it.")]
-Source = Annotated[Path, Parameter(help="A backup, or the state folder that this project had before it was moved.")]
+Source = Annotated[Path, Parameter(help="A backup. Or an earlier state folder, which is then moved into place.")]
 OldDatabase = Annotated[
     str | None, Parameter(help="The PostgreSQL database that was backed up. What was revoked there stays revoked.")
 ]
@@ -43,5 +43,7 @@ def restore(file: Source, /, *, old_database: OldDatabase = None, where: GlobalO
     say(f"The state is restored to {state.folder}.")
     if restored.kept:
         say(f"The state that was there is kept in {restored.kept}. Delete it when you no longer need it.")
+        if (restored.kept / "users").exists():
+            say("Users' files are now the restored ones. What users saved later is only in that folder.")
     for line in restored.notes:
         note(line)

@@ -14,6 +14,10 @@ from toolbus.store.tables import marks, metadata
 _REPLACEABLE = {marks.name, "offers", "tool_lists", "tool_changes", "console_spent", "audit_shares"}
 
 
+class NotEmpty(UsageError):
+    """The target database is in use."""
+
+
 def move(source: Store, target: Store, secrets: Mapping[str, str]) -> dict[str, int]:
     """Copy every table and the secrets, and return each table's number of rows. This blocks."""
 
@@ -37,7 +41,7 @@ def _lock_and_require_empty(writing: sa.Connection) -> None:
         if table.name in _REPLACEABLE:
             writing.execute(table.delete())
         elif writing.execute(table.select().limit(1)).first():
-            raise UsageError(f"Nothing was moved: that database already has rows in {table.name}. Use an empty one.")
+            raise NotEmpty(f"Nothing was moved: that database already has rows in {table.name}. Use an empty one.")
 
 
 def _copy(reading: sa.Connection, writing: sa.Connection, table: sa.Table) -> int:

@@ -157,7 +157,7 @@ class Store:
 
 def damage_advice(file: Path) -> str:
     return (
-        f"Restore {file.name} from a backup. Or move the whole folder {file.parent} away to start again, "
+        f"Run `toolbus restore` with a backup. Or move the whole folder {file.parent} away to start again, "
         "without its tokens, audit and runs."
     )
 
