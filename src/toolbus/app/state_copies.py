@@ -38,9 +38,10 @@ def digest_of(store: Store, folder: Path) -> str:
     """It changes with each call in the audit, and with anyone's access."""
     digest = sha256()
     queries = [table.select().order_by(*table.primary_key) for table in ACCESS_TABLES]
+    last_call = sa.select(audit.c.at, audit.c.trace).order_by(audit.c.id.desc()).limit(1)
 
     def add_rows(connection: sa.Connection) -> None:
-        for query in (*queries, sa.select(sa.func.max(audit.c.id))):
+        for query in (*queries, last_call):
             for row in connection.execute(query):
                 digest.update(ascii(tuple(row)).encode())
 
