@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import os
+import threading
 from pathlib import Path
 
 import pytest
@@ -281,6 +282,29 @@ async def test_one_action_on_several_devices(hdc, connect):
     taps = await client.call("tap", at=[5, 5], device=["A", "B", "C", "A"])
     assert taps.is_error and [each["ok"] for each in taps.data["results"].values()] == [True, False, False]
     assert "\nB: The screen is off." in taps.text and len(first.calls("uitest", "uiInput")) == 1
+
+
+async def test_a_call_sees_a_device_that_was_plugged_in_during_an_earlier_scan(hdc, connect, monkeypatch):
+    client = await connect()
+    answer = hdc.answer
+    has_listed = threading.Event()
+    may_reply = threading.Event()
+
+    def answer_late(key, command):
+        reply = answer(key, command)
+        has_listed.set()
+        may_reply.wait(PATIENCE)
+        return reply
+
+    monkeypatch.setattr(hdc, "answer", answer_late)
+    earlier = asyncio.create_task(client.call("list_devices"))
+    await until(has_listed.is_set)
+    hdc.plug("A")
+    later = asyncio.create_task(client.call("get_device_info"))
+    await client.tools()  # The later call has reached the server by now.
+    may_reply.set()
+    assert (await earlier).data["devices"] == []
+    assert (await later).data["model"] == "EX-A"
 
 
 async def test_one_ui_operation_at_a_time_on_each_device(hdc, connect):

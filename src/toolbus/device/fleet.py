@@ -51,7 +51,11 @@ class Fleet:
         return [device for device in self.devices if not device.problem]
 
     async def refresh(self) -> None:
-        """Scan for devices. Concurrent callers share one scan."""
+        """Scan for devices. A scan that has begun may miss a change, so callers share the one after it."""
+        if self._scanning and not self._scanning.done():
+            await asyncio.shield(self._scanning)
+            if self._failure:  # If hdc hangs, a second scan would double the wait.
+                return
         if self._scanning is None or self._scanning.done():
             self._scanning = asyncio.create_task(self._scan())
         await asyncio.shield(self._scanning)
