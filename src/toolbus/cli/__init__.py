@@ -16,8 +16,8 @@ _FIXES = {
 
 
 def main() -> None:
-    # Garbage collection during imports and at exit took a sixth of a command's time.
-    gc.set_threshold(100_000, 1, 1)
+    # A command makes up to 200,000 objects as it starts. Collecting then and at exit would take a sixth of its time.
+    gc.set_threshold(300_000, 1, 1)
     atexit.register(gc.freeze)
     from toolbus.cli.commands import app
     from toolbus.protocol.errors import McpError, UsageError
