@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -10,6 +11,7 @@ settings.register_profile("quick", derandomize=True, deadline=None, database=Non
 settings.load_profile("quick")
 # A shell makes a background job ignore Ctrl-C. The commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+gc.set_threshold(20_000)  # As in a gateway.
 
 
 def pytest_addoption(parser):
@@ -34,6 +36,11 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--data"):
         config.hook.pytest_deselected(items=list(filter(needs_data, items)))
         items[:] = [item for item in items if not needs_data(item)]
+
+
+def pytest_collection_finish():
+    """What the tests have imported stays loaded. Examining it for garbage again and again would take a minute."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
