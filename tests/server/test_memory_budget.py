@@ -7,6 +7,7 @@ import tracemalloc
 from contextlib import asynccontextmanager
 
 import pytest
+from cluster.parts import node
 from gateway.rig import legacy, modern, raw, served, web
 from support import until
 
@@ -171,7 +172,7 @@ async def test_large_unfinished_headers_are_limited_together():
         await until(lambda: bus.service.port.connections < 20)
 
 
-async def test_a_revoked_callers_connections_are_closed(monkeypatch):
+async def test_a_revoked_callers_request_is_ended(monkeypatch):
     monkeypatch.setattr(connection_table, "AFTER_REVOCATION", 0)
     async with served({"roles": {"user": {"allow": ["*"]}}}) as bus, sockets(bus) as connect, as_owner(bus) as owner:
         made = (await owner.post("/api/token_create", json={"name": "ann", "roles": ["user"]})).json()
@@ -180,6 +181,22 @@ async def test_a_revoked_callers_connections_are_closed(monkeypatch):
         await owner.post("/api/token_revoke", json={"name": "ann"})
         assert await reader.read() == b""
         await until(lambda: not bus.service.http.memory.used)
+
+
+async def test_a_revocation_spares_a_later_request_on_the_same_connection():
+    keys = {"roles": {"user": {"allow": ["*"]}}}
+    async with node("gateway", keys) as bus, sockets(bus) as connect, as_owner(bus) as owner:
+        made = (await owner.post("/api/token_create", json={"name": "ann", "roles": ["user"]})).json()
+        ping = json.dumps(PING)
+        reader, writer = await connect(head(made["result"]["token"], len(ping)) + ping)
+        assert b'"result"' in await reader.readuntil(b"}}")
+        await owner.post("/api/token_revoke", json={"name": "ann"})
+        signing_in = json.dumps({"token": bus.token})
+        writer.write(head("", len(signing_in)).replace("/mcp", "/console/session").encode())
+        owners = bus.service.http.connections.owners
+        await until(lambda: all(each.name != "ann" for each in owners.values()))
+        writer.write(signing_in.encode())
+        assert (await reader.readline()).startswith(b"HTTP/1.1 200")
 
 
 async def test_an_upstreams_reply_is_judged_by_its_cost(monkeypatch):

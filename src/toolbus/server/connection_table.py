@@ -18,13 +18,16 @@ from toolbus.telemetry.logs import Sampled
 CONNECTIONS = "toolbus.connections"  # The key of the table in an ASGI scope, for the routes that are not MCP's.
 MAX_DESCRIPTORS = 2**16
 MAX_ANONYMOUS = 8192
-AFTER_REVOCATION = 1.0  # Seconds that a connection stays open, so that the caller can be told why it closes.
+AFTER_REVOCATION = 1.0  # Seconds that a request stays open, so that the caller can be told why it ends.
 MAX_HEADER_BYTES = 2**24  # Of all the connections whose headers are unusually large.
 
 
 class Connection(Protocol):
     def is_idle(self) -> bool:
         """Whether it has no request in flight and no reply left to send."""
+
+    def request(self) -> object:
+        """The request in flight, or None."""
 
     def abort(self) -> None: ...
 
@@ -88,13 +91,21 @@ class ConnectionTable:
         self._forget_owner(address)
         self.owners[address] = caller
         self._by_owner.setdefault(caller.account, {})[address] = None
-        later = asyncio.get_running_loop().call_later
-        self._stop_watching[address] = caller.on_revoked(lambda: later(AFTER_REVOCATION, self._close_revoked, address))
+        self._stop_watching[address] = caller.on_revoked(lambda: self._note_revoked(address, caller))
 
-    def _close_revoked(self, address: Hashable) -> None:
-        owner = self.owners.get(address)  # A proxy may have used the connection for another caller since.
-        if owner and owner.credential and owner.credential.revoked:
+    def _note_revoked(self, address: Hashable, caller: Caller) -> None:
+        request = self._open[address].request()
+        asyncio.get_running_loop().call_later(AFTER_REVOCATION, self._end_revoked, address, caller, request)
+
+    def _end_revoked(self, address: Hashable, caller: Caller, request: object) -> None:
+        """A later request is not this caller's. It may renew the token, or be another user's through a proxy."""
+        if self.owners.get(address) is not caller:
+            return
+        if request is not None and self._open[address].request() is request:
             self._evict(address, "because its token was revoked or has expired")
+        else:
+            self._forget_owner(address)
+            self._anonymous[address] = None
 
     def account_of(self, address: Hashable) -> str:
         """Whose share a connection uses. Anonymous connections have one together."""
