@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import httptools
 from msgspec import json
 
+from toolbus.protocol.framing import Lines
+
 MODERN, LEGACY, TOKEN, MARKER = "2026-07-28", "2025-11-25", "a-token-for-benchmarks", b"bench-marker"
 ASKABLE = "a modern client that can be asked questions"
 WITH_TASKS = "a modern client that accepts tasks"
@@ -116,22 +118,18 @@ class Replies:
     """Matches the lines of one stream to the requests that wait for them."""
 
     def __init__(self):
-        self.waiting, self.parts = {}, []
+        self.waiting, self.lines = {}, Lines()
 
     def expect(self, id):
         self.waiting[id] = asyncio.Future()
         return self.waiting[id]
 
     def feed(self, data):
-        whole, newline, rest = data.rpartition(b"\n")
-        if newline:
-            for line in b"".join([*self.parts, whole]).split(b"\n"):
-                found = ID.search(line[:100]) or ID.search(line[-100:])
-                key = int(found[1]) if found else "endpoint" if line.startswith(b"data: /") else None
-                if (reply := self.waiting.pop(key, None)) and not reply.done():
-                    reply.set_result(line)
-            self.parts = []
-        self.parts.append(rest)
+        for line in self.lines.feed(data):
+            found = ID.search(line[:100]) or ID.search(line[-100:])
+            key = int(found[1]) if found else "endpoint" if line.startswith(b"data: /") else None
+            if (reply := self.waiting.pop(key, None)) and not reply.done():
+                reply.set_result(line)
 
 
 class Sse(Http):
