@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import sys
 import threading
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -9,7 +10,7 @@ from dataclasses import asdict, replace
 import pytest
 from gateway.rig import bus_of, kit, legacy, served, shake_hands, status_of, web
 from policy.rig import call, outcome, token_for
-from support import until
+from support import sdk_client, until
 
 from toolbus.auth.tokens import ApiTokens
 from toolbus.protocol.endpoint import OWNER, Caller, Request, RequestContext
@@ -91,6 +92,33 @@ async def test_a_full_queue_serves_a_quiet_caller_first_and_is_freed_on_revocati
         assert await asyncio.gather(*calls[1:3]) == ["unavailable"] * 2
         (tmp_path / "a").touch()
         assert [await calls[0], await quiet] == ["ok", "ok"]
+
+
+SLOW_WRITE = """
+import anyio, pathlib
+from mcp.server import MCPServer
+server = MCPServer("up")
+
+@server.tool()
+async def write(file: str) -> None:
+    pathlib.Path(file).touch()
+    await anyio.sleep_forever()
+
+server.run()
+"""
+
+
+@pytest.mark.parametrize(("mode", "audited"), [("auto", "unknown"), ("legacy", "cancelled")])
+async def test_a_write_that_a_revocation_interrupts_has_an_unknown_outcome(tmp_path, mode, audited):
+    written = tmp_path / "written"
+    async with served(ROLES, up={"command": sys.executable, "args": ["-c", SLOW_WRITE]}) as bus:
+        async with sdk_client(f"{bus.url}/mcp", await token_for(bus, "ann", "staff"), mode) as client:
+            writing = asyncio.create_task(client.call_tool("up__write", {"file": str(written)}))
+            await until(written.exists)
+            await bus.operate("token_revoke", name="ann")
+            [ending] = await asyncio.gather(writing, return_exceptions=True)
+        assert "outcome unknown" in str(ending).lower()
+        assert [row["outcome"] for row in await bus.operate("audit")] == [audited]
 
 
 async def test_one_caller_opens_only_its_own_breaker(tmp_path):

@@ -147,6 +147,9 @@ class RequestDispatcher:
             self.abandoned.pop(id, None)
         elif type(result := message.get("result")) is dict:
             self._succeed(call, result)
+        elif "error" in message and self.transport.kind == "stdio" and self.transport.ended.done():
+            # When its stdin closes, a server may answer each unfinished call with an error of its own.
+            call.fail(OutcomeUnknown(self.transport.ended.result()))
         elif "error" in message:
             call.fail(McpError.from_wire(message["error"]))
         else:

@@ -9,7 +9,15 @@ from typing import Any
 from toolbus._util.task_set import is_being_cancelled
 from toolbus.protocol import messages
 from toolbus.protocol.endpoint import Caller, Request, RequestContext, Session
-from toolbus.protocol.errors import INVALID_PARAMS, INVALID_REQUEST, LEGACY_NOT_FOUND, LIMITED, McpError, no_such_method
+from toolbus.protocol.errors import (
+    INVALID_PARAMS,
+    INVALID_REQUEST,
+    LEGACY_NOT_FOUND,
+    LIMITED,
+    McpError,
+    OutcomeUnknown,
+    no_such_method,
+)
 from toolbus.protocol.json import MAX_MESSAGE, JsonObject
 from toolbus.protocol.messages import ID_TYPES, notification, object_param, string_param
 from toolbus.protocol.owned_ids import new_owned_id
@@ -32,6 +40,7 @@ from toolbus.server.input_required import INPUT_TIMEOUT
 
 MAX_BATCH = 1000
 MAX_CALLS = 20_000
+_SESSION_ENDED = "Outcome unknown: the session ended during this request. Its token may have expired or been revoked."
 
 
 def _bad_batch() -> McpError:
@@ -108,7 +117,7 @@ class ServerSession(Session):
         return await self.answer(message, meta, send)
 
     async def answer(self, message: JsonObject, meta: JsonObject, send: SendMessage) -> JsonObject | None:
-        """Take a checked message and its `_meta`. Only a request that was not cancelled has a reply."""
+        """Take a checked message and its `_meta`. Only a request that its client has not cancelled has a reply."""
         if "id" not in message or "method" not in message:
             self._handle_notification_or_response(message)
             return None
@@ -134,7 +143,7 @@ class ServerSession(Session):
             if task is None or task in self._calls:
                 raise
             task.uncancel()
-            return None
+            return self.dispatcher.error_response(id, OutcomeUnknown(_SESSION_ENDED)) if self._closed else None
         except Exception as error:
             if method == RESOURCES_READ and isinstance(error, McpError) and error.code == INVALID_PARAMS and error.data:
                 error = McpError(LEGACY_NOT_FOUND, error.message, error.data)
