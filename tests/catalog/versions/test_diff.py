@@ -195,7 +195,7 @@ def named_only(schema):
     return schema
 
 
-@settings(max_examples=300)
+@settings(max_examples=600)
 @given(st.lists(keywords(SCHEMAS), min_size=1, max_size=3).map(dict), st.data())
 def test_arguments_valid_before_a_compatible_change_are_valid_after_it(old, data):
     new = copy.deepcopy(old)
