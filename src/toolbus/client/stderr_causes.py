@@ -2,6 +2,8 @@
 
 import re
 
+from toolbus.client.stdout_parsing import mentions_message
+
 _MOST_LINES = 3
 _STYLES = (
     # Node, Python and Java name the type of an exception. Python draws a group of them behind bars.
@@ -29,7 +31,7 @@ def causes(stderr: str) -> list[str]:
     if not found:
         unindented = (line for line in stderr.splitlines() if line[:1].strip())
         # A wrapper may log the server's messages, and their schemas have words such as "required".
-        found = [line for line in unindented if _COMPLAINT.search(line) and '"jsonrpc"' not in line]
+        found = [line for line in unindented if _COMPLAINT.search(line) and not mentions_message(line.encode())]
     distinct = dict.fromkeys(" ".join(line.split()) for line in found)
     return list(distinct)[-_MOST_LINES:]
 
