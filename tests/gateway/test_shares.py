@@ -109,7 +109,7 @@ server.run()
 
 
 @pytest.mark.parametrize(("mode", "audited"), [("auto", "unknown"), ("legacy", "cancelled")])
-async def test_a_write_that_a_revocation_interrupts_has_an_unknown_outcome(tmp_path, mode, audited):
+async def test_a_caller_whose_write_a_revocation_interrupts_is_told_outcome_unknown(tmp_path, mode, audited):
     written = tmp_path / "written"
     async with served(ROLES, up={"command": sys.executable, "args": ["-c", SLOW_WRITE]}) as bus:
         async with sdk_client(f"{bus.url}/mcp", await token_for(bus, "ann", "staff"), mode) as client:

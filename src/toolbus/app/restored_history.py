@@ -49,21 +49,22 @@ def keep_history(newer: Store, copy: Path) -> None:
 def _merge_calls(connection: sa.Connection, rows: Sequence[sa.RowMapping], last_id: int) -> None:
     """`rows` are in the order of their times. The copy's own rows are those up to `last_id`."""
     same_period = audit.c.at.between(rows[0]["at"], rows[-1]["at"])
-    own = audit.select().where(same_period, audit.c.id + 0 <= last_id)  # "+ 0" avoids its index.
+    compared = audit.c["id", "at", "trace", "micros", "count"]
+    own = sa.select(*compared).where(same_period, audit.c.id + 0 <= last_id)  # "+ 0" avoids its index.
     known = {(row["at"], row["trace"]): row for row in connection.execute(own).mappings()}
     missing = []
     for row in rows:
         same = known.get((row["at"], row["trace"]))
         if same is None:
             missing.append({**row, "id": None})
-        elif _was_open(same, row):
+        elif _is_outdated(same, row):
             ending = {name: row[name] for name in ("outcome", "micros", "count")}
             connection.execute(audit.update().where(audit.c.id == same["id"]).values(ending))
     if missing:
         connection.execute(audit.insert(), missing)
 
 
-def _was_open(own: sa.RowMapping, newer: sa.RowMapping) -> bool:
+def _is_outdated(own: sa.RowMapping, newer: sa.RowMapping) -> bool:
     """Whether the copy was made while the call was in flight, or while the refusal was still being repeated."""
     has_ended_since = own["micros"] is None and newer["micros"] is not None
     return bool(has_ended_since or own["count"] < newer["count"])

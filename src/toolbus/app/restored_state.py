@@ -32,7 +32,7 @@ def settle(config: Config, state: State, folder: Path, old_database: str | None)
             f"Nothing was restored: {state.folder} has calls or changes of access that the state to restore lacks, "
             "and the two cannot be merged. If you go on without them, its revoked tokens work again, its writes "
             "can run again despite their idempotency keys, and the audit lacks its calls. "
-            "To do that, move that folder away first."
+            "To restore anyway, move that folder away first."
         )
     if old_database:
         return _keep_old_database(old_database, None if has_own_store else state.folder, folder, saved)
@@ -102,7 +102,7 @@ def _kept_notes(saved: set[str], current: set[str]) -> list[str]:
 def _unknown_notes(saved: set[str], config: Config) -> list[str]:
     names = ", ".join(["owner", "client", *sorted(saved)])
     notes = [
-        "Nothing newer is known here, so tokens, sign-ins and secrets are as they were when this state was saved.",
+        "No newer state can be used, so tokens, sign-ins and secrets are as they were when this state was saved.",
         f"These tokens work, even if they were revoked later: {names}.",
         "Before you serve, run `toolbus token revoke NAME` for each that must not.",
         "To replace the owner's or the client's token, delete its .token file in the state folder.",

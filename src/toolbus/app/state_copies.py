@@ -35,7 +35,7 @@ def record_digest(store: Store, id: str, digest: str) -> None:
 
 
 def digest_of(store: Store, folder: Path) -> str:
-    """It changes with each call in the audit, and with anyone's access."""
+    """Return a digest that changes with each call in the audit, and with each change to anyone's access."""
     digest = sha256()
     queries = [table.select().order_by(*table.primary_key) for table in ACCESS_TABLES]
     last_call = sa.select(audit.c.at, audit.c.trace).order_by(audit.c.id.desc()).limit(1)
@@ -58,9 +58,9 @@ def is_newer_than(store: Store, copy: Path) -> bool:
 
 
 def has_diverged_from(store: Store, folder: Path, copy: Path) -> bool:
-    """For a state that is not the newer one: whether it and the copy were once the same, and both went on."""
-    with closing(Store(copy / "store.db")) as copys_store:
-        earlier = _digests_by_id(copys_store)
+    """Whether a state that is not the newer one and the copy were once the same, and both have been used since."""
+    with closing(Store(copy / "store.db")) as copied_store:
+        earlier = _digests_by_id(copied_store)
     is_related = not earlier.keys().isdisjoint(_digests_by_id(store))
     return is_related and digest_of(store, folder) not in earlier.values()
 

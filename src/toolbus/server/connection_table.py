@@ -26,7 +26,7 @@ class Connection(Protocol):
     def is_idle(self) -> bool:
         """Whether it has no request in flight and no reply left to send."""
 
-    def request(self) -> object:
+    def current_request(self) -> object:
         """The request in flight, or None."""
 
     def abort(self) -> None: ...
@@ -94,14 +94,14 @@ class ConnectionTable:
         self._stop_watching[address] = caller.on_revoked(lambda: self._note_revoked(address, caller))
 
     def _note_revoked(self, address: Hashable, caller: Caller) -> None:
-        request = self._open[address].request()
+        request = self._open[address].current_request()
         asyncio.get_running_loop().call_later(AFTER_REVOCATION, self._end_revoked, address, caller, request)
 
     def _end_revoked(self, address: Hashable, caller: Caller, request: object) -> None:
         """A later request is not this caller's. It may renew the token, or be another user's through a proxy."""
         if self.owners.get(address) is not caller:
             return
-        if request is not None and self._open[address].request() is request:
+        if request is not None and self._open[address].current_request() is request:
             self._evict(address, "because its token was revoked or has expired")
         else:
             self._forget_owner(address)

@@ -287,7 +287,7 @@ class HttpConnection(asyncio.Protocol):
     def is_idle(self) -> bool:
         return self._current is None and not self._early_head and not self.transport.get_write_buffer_size()
 
-    def request(self) -> ConnectionExchange | None:
+    def current_request(self) -> ConnectionExchange | None:
         return self._current
 
     def abort(self) -> None:
